@@ -1,0 +1,1 @@
+"""What runs inside Triton: tasks, engines and batching, on numpy."""

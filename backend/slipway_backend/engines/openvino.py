@@ -1,0 +1,59 @@
+"""OpenVINO on the CPU."""
+
+import sys
+from pathlib import Path
+from queue import SimpleQueue
+
+from slipway.wire import Tensors
+from slipway_backend.cores import Threads
+from slipway_backend.manifest import Precision
+
+# `import openvino` loads its model converter, which reports the import to an analytics service.
+# We convert nothing with it, and openvino goes on without it if this import fails.
+sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
+
+import openvino  # noqa: E402
+
+# Before a product with 8-bit weights, activations are quantised in groups of this many channels.
+_ACTIVATION_GROUP = 128
+
+_core = openvino.Core()
+
+
+def precisions() -> list[Precision]:
+    return ["f32", "bf16", "int8"] if _has_bf16() else ["f32", "int8"]
+
+
+def load(graph: Path, precision: Precision, threads: Threads) -> "RequestRunner":
+    config = {
+        # Left unset, OpenVINO would choose bf16 by itself.
+        "INFERENCE_PRECISION_HINT": "bf16" if precision != "f32" and _has_bf16() else "f32",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(_ACTIVATION_GROUP if precision == "int8" else 0),
+        "NUM_STREAMS": threads.streams,
+        "INFERENCE_NUM_THREADS": threads.streams * threads.per_stream,
+        "ENABLE_HYPER_THREADING": True,
+        # Every model's process would pin its threads to the same cores.
+        "ENABLE_CPU_PINNING": False,
+    }
+    return RequestRunner(_core.compile_model(str(graph), "CPU", config), threads.streams)
+
+
+class RequestRunner:
+    def __init__(self, model: openvino.CompiledModel, streams: int) -> None:
+        self._inputs = [port.any_name for port in model.inputs]
+        self._outputs = [port.any_name for port in model.outputs]
+        self._idle: SimpleQueue[openvino.InferRequest] = SimpleQueue()
+        for _ in range(streams):
+            self._idle.put(model.create_infer_request())
+
+    def run(self, inputs: Tensors) -> Tensors:
+        request = self._idle.get()
+        try:
+            outputs = request.infer([inputs[name] for name in self._inputs], share_inputs=True)
+        finally:
+            self._idle.put(request)
+        return dict(zip(self._outputs, outputs.to_tuple(), strict=True))
+
+
+def _has_bf16() -> bool:
+    return "BF16" in _core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")

@@ -1,0 +1,92 @@
+"""manifest.json: how a model version is served, and the measurements that decided it."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from slipway.errors import SlipwayError
+
+FORMAT_VERSION = 1
+FILE_NAME = "manifest.json"
+
+Precision = Literal["f32", "f16", "bf16", "int8"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Deployment(Record):
+    """All that the backend needs to serve a folder."""
+
+    task: str
+    engine: str
+    precision: Precision
+    # The task's name for each graph, and its file in the folder.
+    graphs: dict[str, str]
+    # Read by the task alone.
+    settings: dict[str, Any]
+    # How many graph runs go on at once; None fits it to the machine that serves.
+    streams: int | None = None
+
+
+class Verdict(Record):
+    """The gate's finding. `error` is the worst over all answers, and None if one is not finite."""
+
+    metric: str
+    error: float | None
+    limit: float
+    answers: int
+    failure: str | None = None
+
+
+class Candidate(Record):
+    engine: str
+    precision: Precision
+    items_per_second: float | None = None
+    verdict: Verdict | None = None
+    # None for the winner.
+    lost_because: str | None = None
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    deployment: Deployment
+    source: str
+    revision: str | None
+    # The library that gave the reference answers.
+    reference: str
+    graph: str
+    tolerance: float | None
+    candidates: list[Candidate]
+    served_verdict: Verdict | None = None
+    # Each part is kept readable, so that a rebuild can say what changed.
+    cache_key: dict[str, str]
+    # SHA-256 of every other file of the version.
+    files: dict[str, str]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / FILE_NAME
+        try:
+            document = json.loads(path.read_bytes())
+            check_format_version(path, document["format_version"], FORMAT_VERSION)
+            return cls.model_validate(document)
+        except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
+            raise SlipwayError(f"Cannot read {path}: {error}. Build the model again.") from error
+
+    def write(self, folder: Path) -> None:
+        (folder / FILE_NAME).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+class NewerFormat(SlipwayError):
+    """A later release wrote the file, so this one must neither read nor replace it."""
+
+
+def check_format_version(path: Path, found: object, newest: int) -> None:
+    if isinstance(found, int) and found > newest:
+        raise NewerFormat(
+            f"{path} has format version {found}; this Slipway reads up to {newest}. Upgrade it."
+        )

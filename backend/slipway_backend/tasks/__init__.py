@@ -1,0 +1,62 @@
+"""Tasks know what a request means. Each is a module of this package, named as in the contract."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Protocol
+
+from slipway import wire
+from slipway.errors import SlipwayError
+from slipway_backend import engines
+from slipway_backend.cores import Threads
+from slipway_backend.manifest import Deployment
+
+# Whether the caller has stopped waiting.
+Cancelled = Callable[[], bool]
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a task is given to serve with."""
+
+    folder: Path
+    settings: Mapping[str, Any]
+    runners: Mapping[str, engines.Runner]
+    threads: Threads
+    core_locks: Path
+
+
+class Task(Protocol):
+    def submit(self, request: wire.Request, cancelled: Cancelled) -> Future[wire.Tensors]:
+        """Queue a request without waiting for its answer. Called by one thread at a time."""
+
+    def close(self) -> None:
+        """Answer what is queued, then stop."""
+
+
+class Model:
+    """A task on its engine: all of serving that is not Triton."""
+
+    def __init__(self, folder: Path, deployment: Deployment, core_locks: Path) -> None:
+        if deployment.task not in wire.CONTRACTS:
+            raise SlipwayError(f"This Slipway has no {deployment.task!r} task. Upgrade it.")
+        engine = engines.get(deployment.engine)
+        threads = Threads.fit(deployment.streams)
+        runners = {
+            role: engine.load(folder / file, deployment.precision, threads)
+            for role, file in deployment.graphs.items()
+        }
+        resources = Resources(folder, deployment.settings, runners, threads, core_locks)
+        self._name = deployment.task
+        self._task: Task = import_module(f"{__name__}.{deployment.task}").load(resources)
+
+    def submit(
+        self, request: wire.Request, cancelled: Cancelled = lambda: False
+    ) -> Future[wire.Tensors]:
+        wire.check_options(self._name, request.options)
+        return self._task.submit(request, cancelled)
+
+    def close(self) -> None:
+        self._task.close()

@@ -1,0 +1,136 @@
+"""Runs queued texts through the engine, a tile at a time on each stream."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import InvalidStateError
+from contextlib import closing, suppress
+
+import numpy as np
+
+from slipway.errors import SlipwayError
+from slipway.wire import Floats, Tensors
+from slipway_backend.cores import CoreShare
+from slipway_backend.tasks import Resources
+from slipway_backend.text.packing import Layout, tile_tensors
+from slipway_backend.text.scheduler import Job, Scheduler, Tile
+
+MAIN_GRAPH = "encoder"
+# With int8, texts of few tokens run on the unquantised graph: they have the largest rounding
+# errors, since little is averaged, and the least to gain.
+SHORT_GRAPH = "short_encoder"
+SHORT_TOKENS = 16
+OUTPUT = "output"
+# Asking Triton whether a caller has gone is a round trip, so only waiting requests are asked about.
+_CANCEL_CHECK_SECONDS = 0.2
+
+
+class Batcher:
+    def __init__(
+        self, resources: Resources, layout: Layout, outputs: Callable[[Floats], Tensors]
+    ) -> None:
+        self._runners = resources.runners
+        self._layout = layout
+        self._outputs = outputs
+        self._scheduler = Scheduler(layout, self._graph_for)
+        # Guards the scheduler, the jobs' counters and the two fields below.
+        self._changed = threading.Condition()
+        self._idle_streams = resources.threads.streams
+        self._closing = False
+        self._streams = [
+            threading.Thread(
+                target=self._work,
+                args=(CoreShare(resources.core_locks, resources.threads, stream),),
+                daemon=True,
+            )
+            for stream in range(resources.threads.streams)
+        ]
+        for stream in self._streams:
+            stream.start()
+
+    @property
+    def waiting_tokens(self) -> int:
+        return self._scheduler.waiting_tokens
+
+    def add(self, job: Job) -> None:
+        if not job.items:
+            self._settle(job)
+            return
+        with self._changed:
+            self._scheduler.add(job)
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closing = True
+            self._changed.notify_all()
+        for stream in self._streams:
+            stream.join()
+
+    def _graph_for(self, tokens: int) -> str:
+        return SHORT_GRAPH if tokens < SHORT_TOKENS and SHORT_GRAPH in self._runners else MAIN_GRAPH
+
+    def _work(self, cores: CoreShare) -> None:
+        with closing(cores):
+            while tile := self._next_tile():
+                places = [place for row in tile.rows for place in row]
+                finished = []
+                try:
+                    with cores.hold():
+                        rows = self._run(tile)
+                    for (job, item), row in zip(places, rows, strict=True):
+                        job.rows[item] = row
+                except Exception as error:
+                    for job in {place.job for place in places}:
+                        self._fail(job, error)
+                with self._changed:
+                    self._idle_streams += 1
+                    for job, _ in places:
+                        job.unfinished -= 1
+                        if not job.unfinished:
+                            finished.append(job)
+                for job in finished:
+                    self._settle(job)
+                self._drop_cancelled()
+
+    def _next_tile(self) -> Tile | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._scheduler.waiting_tokens or self._closing)
+            if not self._scheduler.waiting_tokens:
+                return None
+            tile = self._scheduler.next_tile(self._idle_streams)
+            self._idle_streams -= 1
+            if self._scheduler.waiting_tokens:
+                self._changed.notify()
+            return tile
+
+    def _run(self, tile: Tile) -> Floats:
+        items = [[job.items[item] for job, item in row] for row in tile.rows]
+        return self._runners[tile.graph].run(tile_tensors(items, self._layout))[OUTPUT]
+
+    def _drop_cancelled(self) -> None:
+        while True:
+            now = time.monotonic()
+            with self._changed:
+                window = self._scheduler.window()
+                stale = [job for job in window if now - job.checked_at > _CANCEL_CHECK_SECONDS]
+                for job in stale:
+                    job.checked_at = now
+            gone = [job for job in stale if job.cancelled()]
+            if not gone:
+                return
+            for job in gone:
+                self._fail(job, SlipwayError("The caller stopped waiting."))
+
+    def _settle(self, job: Job) -> None:
+        if not np.isfinite(job.rows).all():
+            self._fail(job, SlipwayError("The model gave a value that is not finite."))
+            return
+        with suppress(InvalidStateError):  # it has failed already
+            job.answer.set_result(self._outputs(job.rows))
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        with self._changed:
+            self._scheduler.drop(job)
+        with suppress(InvalidStateError):
+            job.answer.set_exception(error)

@@ -1,0 +1,99 @@
+"""The model that Triton's Python backend loads. Nothing else imports `pb_utils`."""
+
+import json
+import os
+import tempfile
+import traceback
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from slipway import wire
+from slipway.errors import InvalidRequest, Overloaded, SlipwayError
+from slipway_backend.cores import SHARE_VARIABLE
+from slipway_backend.manifest import Manifest
+from slipway_backend.tasks import Model
+
+# Marks the line of Triton's log that says why a model did not load.
+_LOAD_FAILURE = "Slipway cannot load"
+
+
+class TritonPythonModel:
+    """Answers through response senders, so `execute` only queues work and returns.
+
+    The next request is then tokenised while the engine runs, and joins the next batch. The model
+    is not decoupled: each request has exactly one response, and plain unary calls work.
+    """
+
+    def initialize(self, args: dict[str, str]) -> None:
+        # One thread tokenises; the tokenizer's own pool would be sized by the host, not the quota.
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        folder = Path(args["model_repository"], args["model_version"])
+        try:
+            _check_numpy()
+            self._model = Model(folder, Manifest.read(folder).deployment, _core_locks())
+        except Exception as error:
+            reason = " ".join(str(error).split())
+            message = f"{_LOAD_FAILURE} {args['model_name']}: {reason}"
+            raise pb_utils.TritonModelException(message) from error
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            self._start(request, request.get_response_sender())
+
+    def finalize(self) -> None:
+        self._model.close()
+
+    def _start(self, request: Any, sender: Any) -> None:
+        try:
+            inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+            parsed = wire.Request(inputs, json.loads(request.parameters()))
+            answer = self._model.submit(parsed, sender.is_cancelled)
+        except Exception as error:
+            answer = Future()
+            answer.set_exception(error)
+        answer.add_done_callback(lambda done: _respond(sender, done))
+
+
+def _respond(sender: Any, answer: Future[wire.Tensors]) -> None:
+    error = answer.exception()
+    if error is None:
+        tensors = [pb_utils.Tensor(name, array) for name, array in answer.result().items()]
+        response = pb_utils.InferenceResponse(output_tensors=tensors)
+    else:
+        response = pb_utils.InferenceResponse(error=_triton_error(error))
+    sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+
+def _triton_error(error: BaseException) -> Any:
+    codes = pb_utils.TritonError
+    if isinstance(error, InvalidRequest):
+        return pb_utils.TritonError(str(error), codes.INVALID_ARG)
+    if isinstance(error, Overloaded):
+        return pb_utils.TritonError(str(error), codes.UNAVAILABLE)
+    if isinstance(error, SlipwayError):
+        return pb_utils.TritonError(str(error), codes.INTERNAL)
+    # A library's message may hold the server's paths, so it goes to the log alone.
+    pb_utils.Logger.log_error("".join(traceback.format_exception(error)))
+    message = f"The model failed with {type(error).__name__}; the server's log has the details."
+    return pb_utils.TritonError(message, codes.INTERNAL)
+
+
+def _check_numpy() -> None:
+    """Triton before 2.52 corrupts tensors under numpy 2. A model is not told Triton's version."""
+    probe = np.arange(1, 5, dtype=np.int32)
+    if not np.array_equal(pb_utils.Tensor("probe", probe).as_numpy(), probe):
+        raise SlipwayError(
+            f"this Triton corrupts tensors under numpy {np.__version__}. Run: pip install 'numpy<2'"
+        )
+
+
+def _core_locks() -> Path:
+    # Without our launcher, the models of one server find each other by their parent process.
+    default = Path(tempfile.gettempdir(), f"slipway-cores-{os.getuid()}-{os.getppid()}")
+    folder = Path(os.environ.get(SHARE_VARIABLE, default))
+    folder.mkdir(mode=0o700, exist_ok=True)
+    return folder

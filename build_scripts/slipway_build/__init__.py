@@ -1,0 +1,1 @@
+"""Builds, checks and launches Triton model repositories; the command line."""

@@ -1,0 +1,3 @@
+from slipway_build.cli import main
+
+main()

@@ -1,0 +1,205 @@
+"""`slipway build`, `report` and `verify`."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from slipway.errors import SlipwayError
+from slipway_build.cli import options
+
+if TYPE_CHECKING:
+    from slipway_backend.manifest import Manifest, Verdict
+    from slipway_build.recipe import Recipe
+    from slipway_build.repository import Repository
+
+
+@click.command()
+@click.argument("source", required=False)
+@click.option("--name", help="The model's name.  [default: the last part of SOURCE]")
+@options.repo
+@click.option("--task", help="embed, rerank or classify.  [default: detected]")
+@click.option("--revision", help="A hub branch, tag or commit.  [default: the recipe's, else main]")
+@click.option("--engine", help="Try only onnxruntime or openvino.")
+@click.option("--precision", help="Try only f32, bf16 or int8.")
+@options.samples("Your own inputs, to calibrate, gate and time on.")
+@click.option("--tolerance", type=float, help="Replace the gate's limit. This is recorded.")
+@click.option("--max-tokens", type=int, help="Lower the checkpoint's length limit.")
+def build(
+    source: str | None, name: str | None, repo: Path, samples: Path | None, **flags: Any
+) -> None:
+    """Build SOURCE, a hub id or a folder, into the repository.
+
+    With no SOURCE, build the repository's recipes, or the one that --name picks.
+    """
+    with options.needs("build"):
+        from slipway_build import build as pipeline
+        from slipway_build.recipe import check_name
+        from slipway_build.repository import Repository
+        from slipway_build.source import recipe_path
+
+        repository = Repository(repo)
+        flags["samples"] = samples and recipe_path(samples, repo)
+        given = {key: value for key, value in flags.items() if value is not None}
+        if source:
+            recipes = dict([_recipe_for(repository, source, name, given)])
+        else:
+            recipes = _stored_recipes(repository, name, given)
+        failed = []
+        for model, recipe in recipes.items():
+            try:
+                _print_report(model, pipeline.build(repository, check_name(model), recipe))
+            except SlipwayError as error:
+                if len(recipes) == 1:
+                    raise
+                click.echo(f"Error: {model}: {error}", err=True)
+                failed.append(model)
+        if failed:
+            raise SlipwayError(f"{len(failed)} of {len(recipes)} failed: {', '.join(failed)}.")
+
+
+def _recipe_for(
+    repository: "Repository", source: str, name: str | None, given: dict[str, Any]
+) -> tuple[str, "Recipe"]:
+    from slipway_build.recipe import Recipe, check_name
+    from slipway_build.source import is_path, recipe_path
+
+    is_local = is_path(source) or Path(source).exists()
+    last_part = Path(source).resolve().name if is_local else source.rpartition("/")[2]
+    model = check_name(name or re.sub(r"[^A-Za-z0-9._-]+", "-", last_part).strip("-._"))
+    fields: dict[str, Any] = {
+        "source": recipe_path(Path(source), repository.root) if is_local else source
+    }
+    if (file := repository.recipe_file(model)).exists():
+        stored = Recipe.read(file)
+        if stored.source == fields["source"]:
+            # The flags state the build anew; these have no flag, or pin the same source.
+            fields |= stored.model_dump(include={"revision", "streams", "queue_tokens"})
+        elif not name:
+            raise SlipwayError(
+                f"{file} builds {stored.source}. Pass --name {model} to replace it, or another name."
+            )
+    return model, Recipe.parse(fields | given, "Options")
+
+
+def _stored_recipes(
+    repository: "Repository", name: str | None, given: dict[str, Any]
+) -> dict[str, "Recipe"]:
+    from slipway_build.recipe import Recipe
+
+    names = repository.recipes()
+    if not names or (name and name not in names):
+        missing = f"no recipe {name}.toml" if name else "no recipes"
+        raise SlipwayError(f"{repository.root} has {missing}. Run `slipway build SOURCE`.")
+    if given and not name:
+        flag = next(iter(given)).replace("_", "-")
+        raise SlipwayError(f"--{flag} changes one recipe. Pass a SOURCE or --name as well.")
+    return {
+        model: Recipe.parse(
+            Recipe.read(repository.recipe_file(model)).model_dump() | given, "Options"
+        )
+        for model in ([name] if name else names)
+    }
+
+
+@click.command()
+@click.argument("name")
+@options.repo
+@options.as_json
+def report(name: str, repo: Path, as_json: bool) -> None:
+    """Show each candidate's speed and error, and why it lost."""
+    with options.needs("backend"):
+        from slipway_backend.manifest import Manifest
+        from slipway_build.repository import Repository
+
+    folder = Repository(repo).require(name)
+    if as_json:
+        options.print_json(Manifest.read(folder).model_dump())
+    else:
+        _print_report(name, folder)
+
+
+def _print_report(name: str, folder: Path) -> None:
+    from slipway_backend.manifest import Manifest
+
+    manifest = Manifest.read(folder)
+    deployment, served = manifest.deployment, manifest.served_verdict
+    revision = f" at {manifest.revision[:12]}" if manifest.revision else ""
+    click.echo(
+        f"{name}, version {folder.name}: {deployment.task} on {deployment.engine} {deployment.precision}"
+    )
+    click.echo(f"Source:    {manifest.source}{revision} ({manifest.graph} graph)")
+    click.echo(f"Reference: {manifest.reference} in fp32")
+    click.echo(f"Device:    {manifest.cache_key['device']}")
+    if served:
+        click.echo(f"Gate:      {_summary(served, manifest)}")
+    rows = [
+        [
+            candidate.engine,
+            candidate.precision,
+            f"{candidate.items_per_second:,.1f}" if candidate.items_per_second else "-",
+            _error(candidate.verdict),
+            candidate.lost_because or "chosen",
+        ]
+        for candidate in sorted(manifest.candidates, key=lambda c: -(c.items_per_second or 0))
+    ]
+    click.echo()
+    options.print_table(["engine", "precision", "items/s", "worst error", "outcome"], rows)
+
+
+def _error(verdict: "Verdict | None") -> str:
+    if verdict is None:
+        return "-"
+    return "not finite" if verdict.error is None else f"{verdict.error:.1e}"
+
+
+def _summary(verdict: "Verdict", manifest: "Manifest") -> str:
+    origin = ", set by --tolerance" if manifest.tolerance else ""
+    return (
+        f"worst {verdict.metric} {_error(verdict)} over {verdict.answers} answers through Triton "
+        f"(limit {verdict.limit:g}{origin})"
+    )
+
+
+@click.command()
+@click.argument("name")
+@options.repo
+@options.samples("Gate on these inputs too. Loads the source, so it needs the [build] extra.")
+@options.as_json
+@options.server
+def verify(
+    name: str, repo: Path, samples: Path | None, as_json: bool, connect: options.Connect
+) -> None:
+    """Run the gate against a running server."""
+    with options.needs("backend"):
+        from slipway_backend.manifest import Manifest
+        from slipway_build import gate
+        from slipway_build.repository import Repository
+
+    repository = Repository(repo)
+    folder = repository.require(name)
+    manifest = Manifest.read(folder)
+    probes = gate.read(folder / gate.FILE_NAME)
+    with connect() as client:
+        for served in client.status():
+            if served.name == name and str(served.version) != folder.name:
+                raise SlipwayError(
+                    f"The server has version {served.version} of {name}, and {repo} has version "
+                    f"{folder.name}. Restart the server."
+                )
+        if samples:
+            with options.needs("build"):
+                from slipway_build.build import reference_probes
+
+                probes += reference_probes(repository, name, samples)
+        verdict = gate.run(client, name, manifest.deployment.task, probes, manifest.tolerance)
+    if as_json:
+        options.print_json(verdict.model_dump())
+    if verdict.failure:
+        raise SlipwayError(f"{name} failed the gate on {verdict.failure}.")
+    if not as_json:
+        click.echo(f"{name} passed: {_summary(verdict, manifest)}.")
+
+
+COMMANDS = (build, report, verify)

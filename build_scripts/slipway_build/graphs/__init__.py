@@ -1,0 +1,1 @@
+"""PyTorch graphs, and their way to ONNX."""

@@ -1,0 +1,66 @@
+"""Writes a PyTorch graph as ONNX that old and new runtimes both read."""
+
+import io
+import logging
+import warnings
+from collections.abc import Mapping
+from contextlib import redirect_stderr
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from slipway.errors import SlipwayError
+
+# The newest that Triton 24.10's ONNX Runtime reads. Grouped 8-bit weights need opset 21.
+IR_VERSION = 10
+OPSET = 21
+
+
+def weights_file(graph: str) -> str:
+    return f"{graph}.data"
+
+
+def export(
+    module: torch.nn.Module,
+    example: Any,
+    axes: Mapping[str, Mapping[int, str]],
+    output: str,
+    file: Path,
+) -> None:
+    """`module` takes one named tuple of tensors, like `example`; `axes` names their dynamic axes."""
+    dynamic = type(example)(
+        *(dict.fromkeys(axes[name], torch.export.Dim.DYNAMIC) for name in example._fields)
+    )
+    for talkative in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(talkative).setLevel(logging.ERROR)
+    try:
+        # A failed trace prints the whole partial graph.
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()), torch.no_grad():
+            warnings.simplefilter("ignore")
+            program = torch.onnx.export(
+                module.eval(),
+                (example,),
+                dynamic_shapes=(dynamic,),
+                input_names=example._fields,
+                output_names=[output],
+                opset_version=OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise SlipwayError(f"This architecture does not export to ONNX: {cause}") from error
+    assert program
+    model = program.model
+    model.ir_version = IR_VERSION
+    program.rename_axes(
+        {
+            str(tensor.shape[axis]): name
+            for tensor in model.graph.inputs
+            if tensor.shape and tensor.name
+            for axis, name in axes[tensor.name].items()
+        }
+    )
+    for node in model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    program.save(file, external_data=True)

@@ -1,0 +1,91 @@
+"""NAME.toml: everything that a build needs to be repeated."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import tomlkit
+from pydantic import Field, ValidationError, field_validator
+from tomlkit.exceptions import TOMLKitError
+
+from slipway.errors import SlipwayError
+from slipway.wire import CONTRACTS
+from slipway_backend.engines import ENGINES
+from slipway_backend.manifest import Precision, Record, check_format_version
+
+FORMAT_VERSION = 1
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+
+Count = Annotated[int, Field(strict=True, gt=0)]
+
+
+class Recipe(Record):
+    format_version: Literal[1] = 1
+    # A hub id, or a folder. Relative paths start with ./ or ../ and count from the repository.
+    source: str = Field(min_length=1)
+    revision: str | None = None
+    task: str | None = None
+    engine: str | None = None
+    precision: Precision | None = None
+    samples: str | None = None
+    tolerance: Annotated[float, Field(strict=True, gt=0, lt=1)] | None = None
+    max_tokens: Count | None = None
+    streams: Count | None = None
+    queue_tokens: Count | None = None
+
+    @field_validator("task", "engine")
+    @classmethod
+    def _known(cls, value: str | None, field: Any) -> str | None:
+        choices = CONTRACTS if field.field_name == "task" else ENGINES
+        if value is not None and value not in choices:
+            raise ValueError(f"it must be one of {', '.join(choices)}")
+        return value
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any], origin: str) -> "Recipe":
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise SlipwayError(f"{origin}: {'; '.join(map(_problem, error.errors()))}.") from None
+
+    @classmethod
+    def read(cls, path: Path) -> "Recipe":
+        fields = _document(path).unwrap()
+        check_format_version(path, fields.get("format_version"), FORMAT_VERSION)
+        return cls.parse(fields, str(path))
+
+    def render(self, over: Path) -> str:
+        """The recipe's text, keeping the comments and order of the file that it replaces."""
+        document = _document(over) if over.exists() else tomlkit.document()
+        for key, value in self.model_dump().items():
+            if value is None:
+                document.pop(key, None)
+            elif document.get(key) != value:
+                document[key] = value
+        return tomlkit.dumps(document)
+
+
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name) or name.endswith(".toml"):
+        raise SlipwayError(
+            f"{name!r} cannot name a model. Pass --name with up to 100 letters, digits, '.', '_' "
+            "and '-', starting with a letter or digit and not ending in '.toml'."
+        )
+    return name
+
+
+def _document(path: Path) -> tomlkit.TOMLDocument:
+    try:
+        return tomlkit.parse(path.read_text(encoding="utf-8-sig"))
+    except (TOMLKitError, UnicodeDecodeError) as error:
+        raise SlipwayError(f"{path} is not TOML in UTF-8: {error}") from None
+
+
+def _problem(error: Any) -> str:
+    key = error["loc"][0]
+    if error["type"] == "extra_forbidden":
+        return f"unknown key {key!r} (the keys are {', '.join(Recipe.model_fields)})"
+    if error["type"] == "missing":
+        return f"{key} is missing"
+    reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    return f"{key} is {error['input']!r}; {reason}"

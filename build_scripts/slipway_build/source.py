@@ -1,0 +1,124 @@
+"""Finds a checkpoint's files, in a folder or on the Hugging Face Hub."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from slipway.errors import SlipwayError
+
+_DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja"]
+_SAFETENSORS = "model*.safetensors"
+_PICKLES = "pytorch_model*.bin"
+# Other runtimes' copies of the weights, and their settings.
+_OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*"]
+
+
+@dataclass(frozen=True)
+class Source:
+    label: str
+    folder: Path
+    revision: str | None
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def json(self, name: str) -> Any:
+        try:
+            return json.loads((self.folder / name).read_bytes())
+        except FileNotFoundError:
+            raise SlipwayError(f"{self.label} has no {name}, so it is not a checkpoint.") from None
+        except ValueError as error:
+            raise SlipwayError(f"{name} of {self.label} is corrupt: {error}") from None
+
+    def config(self) -> dict[str, Any]:
+        """The `transformers` configuration."""
+        name = os.path.normpath(Path(self.module_folders()[0], "config.json"))
+        config = self.json(name)
+        if not isinstance(config, dict):
+            raise SlipwayError(f"{name} of {self.label} is corrupt: it is not a JSON object.")
+        return config
+
+    def architectures(self) -> list[str]:
+        return [str(name) for name in self.config().get("architectures") or []]
+
+    def module_folders(self) -> list[str]:
+        """Where a sentence-transformers checkpoint keeps its modules, the encoder first."""
+        if not self.has("modules.json"):
+            return [""]
+        try:
+            folders = [os.path.normpath(module["path"]) for module in self.json("modules.json")]
+        except (KeyError, TypeError):
+            folders = []
+        if not folders or any(folder.startswith(("/", "..")) for folder in folders):
+            raise SlipwayError(
+                f"modules.json of {self.label} is corrupt: it must list modules with paths inside "
+                "the checkpoint."
+            )
+        return folders
+
+    def files(self) -> list[Path]:
+        """Those that decide the model's answers."""
+        files: set[Path] = set()
+        for folder in (self.folder / name for name in {"", *self.module_folders()}):
+            weights = _SAFETENSORS if any(folder.glob(_SAFETENSORS)) else _PICKLES
+            files.update(file for kind in (*_DESCRIPTIONS, weights) for file in folder.glob(kind))
+        return sorted(file for file in files if file.is_file())
+
+
+def is_path(source: str) -> bool:
+    return source.startswith(("/", "./", "../"))
+
+
+def recipe_path(path: Path, repository: Path) -> str:
+    """How a recipe names a local file: from the repository, if the two could move together."""
+    path, repository = path.resolve(), repository.resolve()
+    if not path.is_relative_to(repository.parent):
+        return str(path)
+    relative = os.path.relpath(path, repository)
+    return relative if is_path(relative) else f"./{relative}"
+
+
+def local_path(written: str, repository: Path) -> Path:
+    # Not joined and left to the kernel, since the repository need not exist yet.
+    return Path(os.path.normpath(repository.resolve() / written))
+
+
+def resolve(source: str, revision: str | None, repository: Path) -> Source:
+    if not is_path(source):
+        folder = _download(source, revision)
+        return Source(source, folder, revision=folder.name)
+    folder = local_path(source, repository)
+    if not folder.is_dir():
+        problem = "is a file" if folder.exists() else "does not exist"
+        raise SlipwayError(f"{folder} {problem}. The source is a checkpoint's folder or hub id.")
+    if revision:
+        raise SlipwayError(f"A revision applies to a hub id, and {folder} is a folder.")
+    return Source(str(folder), folder, revision=None)
+
+
+def _download(hub_id: str, revision: str | None) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    def fetch(patterns: list[str], revision: str | None) -> Path:
+        return Path(
+            snapshot_download(
+                hub_id, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS
+            )
+        )
+
+    try:
+        modules = [f"*/{_SAFETENSORS}", f"*/{_PICKLES}"]
+        folder = fetch([*_DESCRIPTIONS, _SAFETENSORS, *modules], revision)
+        return folder if any(folder.glob(_SAFETENSORS)) else fetch([_PICKLES], folder.name)
+    except errors.GatedRepoError:
+        problem = "is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+    except errors.RevisionNotFoundError:
+        problem = f"has no revision {revision!r}."
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        problem = "is neither a folder nor a model on the hub. If it is private, `hf auth login`."
+    except OSError as error:
+        cause = " ".join(str(error.__cause__ or error).split())
+        problem = f"is not a folder, and could not be downloaded from the hub: {cause}"
+    raise SlipwayError(f"{hub_id} {problem}")

@@ -1,0 +1,1 @@
+"""What the text-encoder tasks share at build time."""

@@ -1,0 +1,221 @@
+"""What every text checkpoint does in a build, whatever its head."""
+
+import logging
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from slipway.errors import SlipwayError
+from slipway_backend.manifest import Precision
+from slipway_backend.text import batcher
+from slipway_backend.text.packing import Layout, tile_tensors
+from slipway_backend.text.tokenizing import TOKENIZER_FILE, Item, TokenizerSettings
+from slipway_build.gate import Probe
+from slipway_build.graphs.encoder import Tile, family_of
+from slipway_build.graphs.export import export, weights_file
+from slipway_build.graphs.quantize import quantize
+from slipway_build.progress import step
+from slipway_build.recipe import Recipe
+from slipway_build.source import Source
+from slipway_build.tasks import Arguments, Sample, Variant
+from slipway_build.text.samples import text_calls
+
+# Eager attention exports as plain products, which the engines know how to fuse.
+MODEL_OPTIONS: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager"}
+
+_GRAPH = "encoder.onnx"
+_INT8_GRAPH = "encoder.int8.onnx"
+_AXES = {**dict.fromkeys(Tile._fields, {0: "rows", 1: "width"}), "spans": {0: "texts"}}  # noqa: RUF024
+_DEFAULT_QUEUE_TOKENS = 1 << 17
+# Tokenizers with no stated limit report a huge one.
+_NO_LIMIT = 1 << 20
+_TEXTS_ALONE = 6
+# Items times parameters in a candidate's timing: 256 texts for a model of MiniLM's size.
+_WORKLOAD = 256 * 11_000_000
+
+
+class TextCheckpoint(ABC):
+    reference: str
+
+    def __init__(self, source: Source, recipe: Recipe, model: Any, tokenizer: Any) -> None:
+        if not getattr(tokenizer, "is_fast", False):
+            raise SlipwayError(f"{source.label} has no tokenizer that `tokenizers` can run.")
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise SlipwayError(f"{source.label} lacks its tokenizer's vocabulary (tokenizer.json).")
+        _check_weights(source, model, self.unused_weights)
+        self.model, self.tokenizer = model, tokenizer
+        self.max_tokens = _max_tokens(source, recipe, model, tokenizer)
+        tokenizer.model_max_length = self.max_tokens  # so the reference truncates as we do
+        self._queue_tokens = recipe.queue_tokens or _DEFAULT_QUEUE_TOKENS
+        self._has_types = "token_type_ids" in tokenizer.model_input_names
+        family = family_of(model.config)
+        self.graph = f"{'tuned' if family else 'stock'} {model.config.model_type}"
+        follow_pad = bool(family and family.positions_follow_pad)
+        self._layout = Layout(
+            packed=family is not None,
+            pad_id=model.config.pad_token_id if follow_pad else tokenizer.pad_token_id or 0,
+            max_width=self.max_tokens,
+            positions_follow_pad=follow_pad,
+        )
+
+    # Prefixes of the weights that this task never reads, and which may therefore be missing.
+    unused_weights: tuple[str, ...] = ()
+
+    @abstractmethod
+    def module(self) -> torch.nn.Module:
+        """The graph, from a `Tile` to one row a text."""
+
+    @abstractmethod
+    def answer(self, arguments: Arguments) -> list[Any]:
+        """The reference's answer to a call, each text run alone."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]: ...
+
+    def shared_settings(self, output_size: int) -> dict[str, Any]:
+        tokenizer = TokenizerSettings(
+            max_tokens=self.max_tokens,
+            truncation_side=self.tokenizer.truncation_side,
+            token_types=self._has_types,
+        )
+        return {
+            "tokenizer": tokenizer,
+            "layout": self._layout,
+            "output_size": output_size,
+            "queue_tokens": self._queue_tokens,
+        }
+
+    def probe(self, label: str, **arguments: Any) -> Probe:
+        arguments["truncate"] = True
+        with torch.inference_mode():
+            return Probe(label=label, arguments=arguments, expected=self.answer(arguments))
+
+    def probes(self, samples: Sequence[Sample], origin: str) -> list[Probe]:
+        edges = self.edge_texts(samples)
+        few = samples[:: max(1, len(samples) // _TEXTS_ALONE)]
+        return [
+            self.probe(f"{origin} in a mixed batch", texts=[*samples, *edges.values()]),
+            *(self.probe(f"{label} alone", texts=[text]) for label, text in edges.items()),
+            *(self.probe(f"one of {origin} alone", texts=[text]) for text in few),
+        ]
+
+    def edge_texts(self, texts: Sequence[str]) -> dict[str, str]:
+        # Every word is at least one token, so this one is cut to the longest that can be served.
+        words = " ".join(["text", *reversed(texts)]).split()
+        longest = " ".join(words[i % len(words)] for i in range(self.max_tokens + 8))
+        specials = " and ".join(self.tokenizer.all_special_tokens[:8])
+        return {
+            "the empty text": "",
+            "the longest text": longest,
+            "a text with stray spaces and a NUL": "  Padded\x00 with\tspace. \n",
+            "a text that spells special tokens": f"The markers are {specials}, as written.",
+        }
+
+    def sequences(self, samples: Sequence[Sample]) -> list[tuple[str, ...]]:
+        """The samples as the tokenizer takes them: single texts, or pairs."""
+        return [(text,) for text in samples]
+
+    def workload(self, samples: Sequence[Sample]) -> list[Arguments]:
+        return text_calls(self.timed_share(samples), self.timed_items())[:1]
+
+    def timed_items(self) -> int:
+        parameters = self.model.num_parameters(exclude_embeddings=True)
+        return int(min(256, max(32, _WORKLOAD // parameters)))
+
+    def timed_share(self, samples: Sequence[Sample]) -> list[Sample]:
+        """An even spread of the samples, no more than are timed."""
+        return list(samples[:: -(-len(samples) // self.timed_items())])
+
+    def export(
+        self, folder: Path, precisions: Collection[Precision], calibration: Sequence[Sample]
+    ) -> dict[Precision, Variant]:
+        (folder / TOKENIZER_FILE).write_text(self.tokenizer.backend_tokenizer.to_str(), "utf-8")
+        with step(f"Exporting the {self.graph} graph"):
+            export(self.module(), self._example(), _AXES, batcher.OUTPUT, folder / _GRAPH)
+        files = [TOKENIZER_FILE, _GRAPH, weights_file(_GRAPH)]
+        variants = dict.fromkeys(precisions, Variant({batcher.MAIN_GRAPH: _GRAPH}, files))
+        if "int8" in precisions:
+            with step("Calibrating int8"):
+                items = (self._item(*texts) for texts in _shuffled(self.sequences(calibration)))
+                feeds = (tile_tensors([[item]], self._layout) for item in items)
+                quantize(folder / _GRAPH, feeds, folder / _INT8_GRAPH)
+            graphs = {batcher.MAIN_GRAPH: _INT8_GRAPH, batcher.SHORT_GRAPH: _GRAPH}
+            variants["int8"] = Variant(graphs, [*files, _INT8_GRAPH, weights_file(_INT8_GRAPH)])
+        return variants
+
+    def _item(self, *texts: str) -> Item:
+        # Short pieces of many texts calibrate better than a few long ones.
+        encoded = self.tokenizer(*texts, truncation=True, max_length=min(self.max_tokens, 128))
+        ids = encoded["input_ids"]
+        return Item(ids, encoded.get("token_type_ids") or [0] * len(ids))
+
+    def _example(self) -> Tile:
+        long, short = self._item("one two three four five six"), self._item("seven")
+        rows = [[long], [short, short]] if self._layout.packed else [[long], [short], [short]]
+        tensors = tile_tensors(rows, self._layout)
+        return Tile(**{name: torch.tensor(array) for name, array in tensors.items()})
+
+
+@contextmanager
+def loading(source: Source) -> Iterator[None]:
+    """Quiet the makers' libraries, and report whatever they raise as the checkpoint's fault."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("sentence_transformers").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except SlipwayError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        if "trust_remote_code" in cause or "weights_only" in cause.lower().replace(" ", "_"):
+            cause = (
+                "it would run code of its own, or is damaged. Slipway runs no checkpoint's code."
+            )
+        raise SlipwayError(f"Cannot load {source.label}: {cause:.500}") from error
+
+
+def _shuffled(sequences: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """Calibration stops early, and must not see only the first kinds of text."""
+    order = torch.randperm(len(sequences), generator=torch.Generator().manual_seed(0))
+    return [sequences[index] for index in order.tolist()]
+
+
+def _check_weights(source: Source, model: Any, unused: tuple[str, ...]) -> None:
+    """`transformers` fills a missing weight with noise, and the reference would share it."""
+    with loading(source):
+        folder = source.folder / source.module_folders()[0]
+        _, report = type(model).from_pretrained(
+            folder, config=model.config, output_loading_info=True
+        )
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
+        raise SlipwayError(
+            f"{source.label} lacks {len(missing)} of the weights that this task needs, such as "
+            f"{missing[0]}. It is incomplete, or was trained for another task."
+        )
+
+
+def _max_tokens(source: Source, recipe: Recipe, model: Any, tokenizer: Any) -> int:
+    limit: int = tokenizer.model_max_length
+    if (positions := getattr(model.config, "max_position_embeddings", -1)) > 0:
+        # RoBERTa and its kin keep their first positions for padding.
+        table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+        padding = getattr(table, "padding_idx", None)
+        limit = min(limit, positions - (0 if padding is None else padding + 1))
+    if recipe.max_tokens is None:
+        if limit >= _NO_LIMIT:
+            raise SlipwayError(f"{source.label} states no length limit. Pass --max-tokens.")
+        return limit
+    if recipe.max_tokens > limit:
+        raise SlipwayError(
+            f"max_tokens is {recipe.max_tokens}; this checkpoint's limit is {limit}."
+        )
+    return recipe.max_tokens

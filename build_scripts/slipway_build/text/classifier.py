@@ -1,0 +1,51 @@
+"""A sequence classifier, with the `transformers` pipeline as its reference."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from slipway.errors import SlipwayError
+from slipway_backend.tasks.classify import Settings
+from slipway_build.graphs.heads import Scores
+from slipway_build.recipe import Recipe
+from slipway_build.source import Source
+from slipway_build.tasks import Arguments
+from slipway_build.text.checkpoint import MODEL_OPTIONS, TextCheckpoint, loading
+
+
+class Classifier(TextCheckpoint):
+    reference = f"transformers {transformers.__version__}"
+
+    def __init__(self, source: Source, recipe: Recipe) -> None:
+        with loading(source):
+            model = transformers.AutoModelForSequenceClassification.from_pretrained(
+                source.folder, trust_remote_code=False, **MODEL_OPTIONS
+            )
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                source.folder, trust_remote_code=False
+            )
+            self._pipeline = transformers.TextClassificationPipeline(
+                model=model, tokenizer=tokenizer, device="cpu"
+            )
+            config = model.config
+            self._labels = [config.id2label[index] for index in range(config.num_labels)]
+        if config.problem_type == "regression":
+            raise SlipwayError(f"{source.label} is a regression model: it gives no probabilities.")
+        if len(set(self._labels)) < len(self._labels):
+            raise SlipwayError(f"{source.label} repeats a label's name in id2label of config.json.")
+        self._multi_label = (
+            config.problem_type == "multi_label_classification" or config.num_labels == 1
+        )
+        super().__init__(source, recipe, model, tokenizer)
+
+    def module(self) -> torch.nn.Module:
+        return Scores(self.model, torch.nn.Sigmoid() if self._multi_label else torch.nn.Softmax(-1))
+
+    def answer(self, arguments: Arguments) -> list[Any]:
+        results: Any = self._pipeline(arguments["texts"], top_k=None, truncation=True)
+        return [{entry["label"]: entry["score"] for entry in result} for result in results]
+
+    def settings(self) -> dict[str, Any]:
+        shared = self.shared_settings(len(self._labels))
+        return Settings(**shared, labels=self._labels, multi_label=self._multi_label).model_dump()

@@ -1,0 +1,69 @@
+"""A cross-encoder checkpoint, with sentence-transformers as its reference."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sentence_transformers
+import torch
+
+from slipway.errors import SlipwayError
+from slipway_backend.tasks.rerank import Settings
+from slipway_build.gate import Probe
+from slipway_build.graphs.heads import Scores
+from slipway_build.recipe import Recipe
+from slipway_build.source import Source
+from slipway_build.tasks import Arguments, rerank
+from slipway_build.tasks.rerank import Expected, Search
+from slipway_build.text import detect
+from slipway_build.text.checkpoint import MODEL_OPTIONS, TextCheckpoint, loading
+
+_TIMED_DOCUMENTS = 32
+
+
+class Ranker(TextCheckpoint):
+    reference = f"sentence-transformers {sentence_transformers.__version__}"
+
+    def __init__(self, source: Source, recipe: Recipe) -> None:
+        if (labels := detect.classifier_labels(source)) != 1:
+            raise SlipwayError(
+                f"rerank needs a sequence classifier with one output; {source.label} has {labels}."
+            )
+        with loading(source):
+            self._library: Any = sentence_transformers.CrossEncoder(
+                str(source.folder), device="cpu", model_kwargs=dict(MODEL_OPTIONS)
+            ).eval()
+        if len(self._library) > 1:
+            found = ", ".join(type(module).__name__ for module in self._library)
+            raise SlipwayError(f"{source.label} has the modules {found}; rerank serves only one.")
+        super().__init__(source, recipe, self._library.model, self._library.tokenizer)
+
+    def module(self) -> torch.nn.Module:
+        return Scores(self.model, self._library.activation_fn)
+
+    def answer(self, arguments: Arguments) -> list[Any]:
+        pairs = [(arguments["query"], document) for document in arguments["documents"]]
+        scores = self._library.predict(pairs, batch_size=1, show_progress_bar=False)
+        is_probability = isinstance(self._library.activation_fn, torch.nn.Sigmoid)
+        return [Expected(float(score), is_probability) for score in scores]
+
+    def probes(self, samples: Sequence[Search], origin: str) -> list[Probe]:
+        query, documents = samples[0]
+        edges = self.edge_texts([text for search in samples for text in search.documents])
+        return [
+            *(self.probe(origin, **search._asdict()) for search in samples),
+            self.probe("a mixed batch", query=query, documents=[*documents, *edges.values()]),
+            *(
+                self.probe(f"{name} alone", query=text, documents=[text])
+                for name, text in edges.items()
+            ),
+        ]
+
+    def sequences(self, samples: Sequence[Search]) -> list[tuple[str, ...]]:
+        return [(query, document) for query, documents in samples for document in documents]
+
+    def workload(self, samples: Sequence[Search]) -> list[Arguments]:
+        return rerank.calls(samples, _TIMED_DOCUMENTS)[: self.timed_items() // _TIMED_DOCUMENTS]
+
+    def settings(self) -> dict[str, Any]:
+        prefix = self._library.prompts.get(self._library.default_prompt_name, "")
+        return Settings(**self.shared_settings(1), query_prefix=prefix).model_dump()

@@ -1,0 +1,39 @@
+"""Reads sample texts, and groups them into calls."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+from slipway.errors import SlipwayError
+from slipway_build import inputs
+from slipway_build.tasks import SAMPLES_FOLDER, Arguments
+
+T = TypeVar("T")
+
+BUNDLED_TEXTS = SAMPLES_FOLDER / "texts.jsonl"
+MAX_SAMPLES = 2000
+
+
+def read_texts(path: Path) -> list[str]:
+    return bounded(path, (row.text() for row in inputs.read_rows(path)))
+
+
+def bounded(path: Path, samples: Iterable[T]) -> list[T]:
+    taken = list(islice(samples, MAX_SAMPLES + 1))
+    if not taken:
+        raise SlipwayError(f"{path} has no samples.")
+    if len(taken) > MAX_SAMPLES:
+        raise SlipwayError(f"{path} has over {MAX_SAMPLES:,} samples, the limit. Keep fewer.")
+    return taken
+
+
+def text_calls(texts: Sequence[str], items: int) -> list[Arguments]:
+    return [
+        {"texts": cycled(texts, start, items), "truncate": True}
+        for start in range(0, len(texts), items)
+    ]
+
+
+def cycled(texts: Sequence[str], start: int, count: int) -> list[str]:
+    return [texts[(start + offset) % len(texts)] for offset in range(count)]

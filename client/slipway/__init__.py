@@ -1,0 +1,41 @@
+"""A typed gRPC client for models that Slipway serves on Triton."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from slipway.errors import DeadlineExceeded, InvalidRequest, Overloaded, SlipwayError, Unavailable
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "DeadlineExceeded",
+    "Decision",
+    "InvalidRequest",
+    "ModelStatus",
+    "Overloaded",
+    "Ranked",
+    "SlipwayError",
+    "Tls",
+    "Unavailable",
+]
+
+if TYPE_CHECKING:
+    from slipway.async_client import AsyncClient
+    from slipway.client import Client
+    from slipway.connection import Tls
+    from slipway.results import Decision, ModelStatus, Ranked
+else:
+    # Triton's model processes import slipway.wire, and must not load gRPC along with it.
+    _MODULES = {
+        "AsyncClient": "async_client",
+        "Client": "client",
+        "Decision": "results",
+        "ModelStatus": "results",
+        "Ranked": "results",
+        "Tls": "connection",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'slipway' has no attribute {name!r}")
+        return getattr(import_module(f"slipway.{_MODULES[name]}"), name)

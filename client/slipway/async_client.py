@@ -1,0 +1,103 @@
+"""The asyncio client."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import grpc.aio
+from tritonclient.grpc import service_pb2
+
+from slipway import calls, protocol
+from slipway.calls import Call
+from slipway.connection import READY_POLL_SECONDS, Connection
+from slipway.errors import InvalidRequest, SlipwayError, Unavailable
+from slipway.results import Decision, ModelStatus, Ranked
+from slipway.wire import Floats, Tensors
+
+T = TypeVar("T")
+
+
+class AsyncClient(Connection):
+    """`Client` for asyncio. Create it inside the event loop that uses it."""
+
+    _grpc = grpc.aio
+
+    async def __aenter__(self) -> "AsyncClient":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def embed(
+        self, model: str, texts: Iterable[str], *, truncate: bool = False, prompt: str | None = None
+    ) -> Floats:
+        """One vector a text, shape [n, d]. `prompt` names one of the checkpoint's prompts."""
+        return await self._run(calls.embed(model, texts, truncate, prompt))
+
+    async def rerank(
+        self, model: str, query: str, documents: Iterable[str], *, truncate: bool = False
+    ) -> list[Ranked]:
+        """Every document's index and score, best first."""
+        return await self._run(calls.rerank(model, query, documents, truncate))
+
+    async def classify(
+        self, model: str, texts: Iterable[str], *, truncate: bool = False
+    ) -> list[Decision]:
+        """One decision a text."""
+        return await self._run(calls.classify(model, texts, truncate))
+
+    async def wait_ready(self, timeout: float = 60.0) -> None:
+        """Return once the server has loaded its models, or raise `Unavailable`."""
+        deadline = time.monotonic() + timeout
+        while (left := deadline - time.monotonic()) > 0:
+            with suppress(Unavailable), self._typed_errors():
+                request = service_pb2.ServerReadyRequest()
+                if (await self._stub.ServerReady(request, **self._settings(left))).ready:
+                    return
+            await asyncio.sleep(READY_POLL_SECONDS)
+        raise self._not_ready(timeout)
+
+    async def status(self) -> list[ModelStatus]:
+        """The models that the server has loaded."""
+        models = []
+        with self._typed_errors():
+            listing = service_pb2.ModelStatisticsRequest()
+            for model in (
+                await self._stub.ModelStatistics(listing, **self._settings())
+            ).model_stats:
+                request = service_pb2.ModelConfigRequest(name=model.name, version=model.version)
+                response = await self._stub.ModelConfig(request, **self._settings())
+                models.append(protocol.model_status(model, response.config))
+        return models
+
+    async def _run(self, call: Call[T]) -> T:
+        try:
+            with self._typed_errors():
+                return call.merge(await self._exchange(call))
+        except InvalidRequest as refusal:
+            error: SlipwayError = refusal
+            with suppress(SlipwayError):
+                error = protocol.explain(call, refusal, await self.status())
+            raise error from None
+
+    async def _exchange(self, call: Call[T]) -> list[Tensors]:
+        responses = []
+        in_flight: deque[Any] = deque()
+        try:
+            for request in call.requests:
+                if len(in_flight) == calls.IN_FLIGHT:
+                    responses.append(protocol.decode(await in_flight.popleft()))
+                message = protocol.encode(call, request)
+                in_flight.append(self._stub.ModelInfer(message, **self._settings()))
+            while in_flight:
+                responses.append(protocol.decode(await in_flight.popleft()))
+        finally:
+            for abandoned in in_flight:
+                abandoned.cancel()
+        return responses

@@ -1,0 +1,125 @@
+"""Turns a call's arguments into requests, and their responses into its result."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from slipway import wire
+from slipway.errors import InvalidRequest
+from slipway.results import Decision, Ranked
+from slipway.wire import Floats, Option, Request, Tensors
+
+T = TypeVar("T")
+
+# A request is about 4,000 tokens: enough for the server to pack well, and little enough that one
+# caller's requests in flight take a small share of its queue.
+_ITEMS_PER_REQUEST = 256
+_BYTES_PER_REQUEST = 16 << 10
+# Past this size a text is truncated or refused, so it is no more work than one of this size.
+_LONG_TEXT_BYTES = 2 << 10
+IN_FLIGHT = 4
+
+
+@dataclass(frozen=True)
+class Call(Generic[T]):
+    model: str
+    task: str
+    requests: Sequence[Request]
+    merge: Callable[[Sequence[Tensors]], T]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, str) or not self.model or not self.model.isprintable():
+            raise InvalidRequest(f"model is {self.model!r:.60}; it must be a model's name.")
+        wire.check_options(self.task, self.requests[0].options)
+
+
+def embed(model: str, texts: Iterable[str], truncate: bool, prompt: str | None) -> Call[Floats]:
+    options: dict[str, Option] = {"truncate": truncate}
+    if prompt is not None:
+        _utf8("prompt", prompt)
+        options["prompt"] = prompt
+
+    def merge(responses: Sequence[Tensors]) -> Floats:
+        return np.concatenate([response["embeddings"] for response in responses])
+
+    return Call(model, "embed", _requests("texts", texts, options), merge)
+
+
+def rerank(model: str, query: str, documents: Iterable[str], truncate: bool) -> Call[list[Ranked]]:
+    def merge(responses: Sequence[Tensors]) -> list[Ranked]:
+        scores = np.concatenate([response["scores"] for response in responses])
+        return [Ranked(int(i), float(scores[i])) for i in np.argsort(-scores, kind="stable")]
+
+    shared = {"query": _utf8("query", query)}
+    requests = _requests("documents", documents, {"truncate": truncate}, shared)
+    return Call(model, "rerank", requests, merge)
+
+
+def classify(model: str, texts: Iterable[str], truncate: bool) -> Call[list[Decision]]:
+    def merge(responses: Sequence[Tensors]) -> list[Decision]:
+        return [decision for response in responses for decision in _decisions(response)]
+
+    return Call(model, "classify", _requests("texts", texts, {"truncate": truncate}), merge)
+
+
+def _decisions(response: Tensors) -> Iterator[Decision]:
+    labels = [label.decode() for label in response["labels"]]
+    for row, chosen in zip(response["probabilities"], response["chosen"], strict=True):
+        order = np.argsort(-row, kind="stable")
+        yield Decision(
+            label=labels[order[0]],
+            labels=[labels[i] for i in order if chosen[i]],
+            scores=dict(zip(labels, row.tolist(), strict=True)),
+        )
+
+
+def _requests(
+    name: str,
+    texts: Iterable[str],
+    options: Mapping[str, Option],
+    shared: Mapping[str, bytes] = {},
+) -> list[Request]:
+    """Split `texts` over requests, at least one. The model reads `shared` beside every text."""
+    if isinstance(texts, str | bytes | Set | Mapping) or not isinstance(texts, Iterable):
+        raise InvalidRequest(f"{name} is of type {type(texts).__name__}; pass a list of strings.")
+    items = [_utf8(f"{name}[{index}]", text) for index, text in enumerate(texts)]
+    shared_inputs = {key: wire.bytes_tensor([text]) for key, text in shared.items()}
+    shared_bytes = sum(map(len, shared.values()))
+    return [
+        Request(
+            {**shared_inputs, name: wire.bytes_tensor(items[start:stop])},
+            {**options, "first_index": start} if start else options,
+        )
+        for start, stop in _spans([len(item) + shared_bytes for item in items])
+    ]
+
+
+def _spans(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
+    start = work = total = 0
+    for index, size in enumerate(sizes):
+        if (
+            index - start == _ITEMS_PER_REQUEST
+            or work >= _BYTES_PER_REQUEST
+            or total + size > wire.MAX_REQUEST_BYTES
+        ):
+            yield start, index
+            start, work, total = index, 0, 0
+        work += min(size, _LONG_TEXT_BYTES)
+        total += size
+    yield start, len(sizes)
+
+
+def _utf8(subject: str, text: str) -> bytes:
+    if not isinstance(text, str):
+        raise InvalidRequest(f"{subject} is of type {type(text).__name__}; it must be a string.")
+    try:
+        encoded = text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(
+            f"{subject} is not valid UTF-8: character {error.start} is the lone surrogate "
+            f"U+{ord(text[error.start]):04X}."
+        ) from None
+    wire.check_text_size(subject, encoded)
+    return encoded

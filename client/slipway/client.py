@@ -1,0 +1,119 @@
+"""The blocking client."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Protocol, TypeVar
+
+import grpc
+from tritonclient.grpc import service_pb2
+
+from slipway import calls, protocol
+from slipway.calls import Call
+from slipway.connection import READY_POLL_SECONDS, Connection
+from slipway.errors import InvalidRequest, SlipwayError, Unavailable
+from slipway.results import Decision, ModelStatus, Ranked
+from slipway.wire import Floats, Request, Tensors
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Caller(ABC):
+    """The task methods, over any way of running a call."""
+
+    def embed(
+        self, model: str, texts: Iterable[str], *, truncate: bool = False, prompt: str | None = None
+    ) -> Floats:
+        """One vector a text, shape [n, d]. `prompt` names one of the checkpoint's prompts."""
+        return self._run(calls.embed(model, texts, truncate, prompt))
+
+    def rerank(
+        self, model: str, query: str, documents: Iterable[str], *, truncate: bool = False
+    ) -> list[Ranked]:
+        """Every document's index and score, best first."""
+        return self._run(calls.rerank(model, query, documents, truncate))
+
+    def classify(
+        self, model: str, texts: Iterable[str], *, truncate: bool = False
+    ) -> list[Decision]:
+        """One decision a text."""
+        return self._run(calls.classify(model, texts, truncate))
+
+    @abstractmethod
+    def _run(self, call: Call[T]) -> T: ...
+
+
+class Client(Connection, Caller):
+    """Calls a Triton server over gRPC. Threads may share one."""
+
+    _grpc = grpc
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def wait_ready(self, timeout: float = 60.0) -> None:
+        """Return once the server has loaded its models, or raise `Unavailable`."""
+        deadline = time.monotonic() + timeout
+        while (left := deadline - time.monotonic()) > 0:
+            with suppress(Unavailable), self._typed_errors():
+                request = service_pb2.ServerReadyRequest()
+                if self._stub.ServerReady(request, **self._settings(left)).ready:
+                    return
+            time.sleep(READY_POLL_SECONDS)
+        raise self._not_ready(timeout)
+
+    def status(self) -> list[ModelStatus]:
+        """The models that the server has loaded."""
+        models = []
+        with self._typed_errors():
+            # Statistics list the models too, and unlike the repository index they are not locked.
+            listing = service_pb2.ModelStatisticsRequest()
+            for model in self._stub.ModelStatistics(listing, **self._settings()).model_stats:
+                request = service_pb2.ModelConfigRequest(name=model.name, version=model.version)
+                response = self._stub.ModelConfig(request, **self._settings())
+                models.append(protocol.model_status(model, response.config))
+        return models
+
+    def _run(self, call: Call[T]) -> T:
+        try:
+            with self._typed_errors():
+                return call.merge(self._exchange(call))
+        except InvalidRequest as refusal:
+            error: SlipwayError = refusal
+            with suppress(SlipwayError):
+                error = protocol.explain(call, refusal, self.status())
+            raise error from None
+
+    def _exchange(self, call: Call[T]) -> list[Tensors]:
+        infer, settings = self._stub.ModelInfer, self._settings()
+        if len(call.requests) == 1:
+            # A gRPC future starts a thread, which a lone request should not wait for.
+            return [protocol.decode(infer(protocol.encode(call, call.requests[0]), **settings))]
+        responses = pipeline(
+            lambda request: infer.future(protocol.encode(call, request), **settings), call.requests
+        )
+        return [protocol.decode(response) for response in responses]
+
+
+class Pending(Protocol[T_co]):
+    def result(self) -> T_co: ...
+
+
+def pipeline(start: Callable[[Request], Pending[T]], requests: Iterable[Request]) -> Iterator[T]:
+    """Each request's result in order, with a few in flight so that the server never runs dry."""
+    in_flight: deque[Pending[T]] = deque()
+    for request in requests:
+        if len(in_flight) == calls.IN_FLIGHT:
+            yield in_flight.popleft().result()
+        in_flight.append(start(request))
+    for pending in in_flight:
+        yield pending.result()

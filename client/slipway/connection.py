@@ -1,0 +1,104 @@
+"""A connection's settings, shared by the blocking and the asyncio client."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc
+from tritonclient.grpc import service_pb2_grpc
+
+from slipway import protocol
+from slipway.errors import Unavailable
+
+DEFAULT_ADDRESS = "127.0.0.1:8001"
+READY_POLL_SECONDS = 0.05
+_MAX_RETRIES = 4  # gRPC makes five attempts at most
+
+
+@dataclass(frozen=True)
+class Tls:
+    """PEM files. With no `root_certificates`, gRPC's default roots are trusted."""
+
+    root_certificates: str | Path | None = None
+    private_key: str | Path | None = None
+    certificate_chain: str | Path | None = None
+
+    def credentials(self) -> grpc.ChannelCredentials:
+        files = (self.root_certificates, self.private_key, self.certificate_chain)
+        return grpc.ssl_channel_credentials(*(Path(f).read_bytes() if f else None for f in files))
+
+
+class Connection:
+    # `grpc` or `grpc.aio`: the two make channels alike.
+    _grpc: Any
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float = 60.0,
+        retries: int = 3,
+        tls: Tls | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
+        """Connect on first use.
+
+        `timeout` is the deadline of each request in seconds, retries included; a long list is
+        many requests. A request that meets an overloaded or unreachable server is sent again up
+        to `retries` times, after growing pauses with jitter. `metadata` goes with every request.
+        """
+        if not timeout > 0:
+            raise ValueError(f"timeout is {timeout}; it must be above 0 seconds.")
+        if not 0 <= retries <= _MAX_RETRIES:
+            raise ValueError(f"retries is {retries}; it must be from 0 to {_MAX_RETRIES}.")
+        self.address = address
+        self._timeout = timeout
+        self._metadata = tuple((key.lower(), value) for key, value in (metadata or {}).items())
+        options = _channel_options(retries)
+        self._channel = (
+            self._grpc.secure_channel(address, tls.credentials(), options)
+            if tls
+            else self._grpc.insecure_channel(address, options)
+        )
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+
+    def _settings(self, timeout: float | None = None) -> dict[str, Any]:
+        return {
+            "timeout": self._timeout if timeout is None else timeout,
+            "metadata": self._metadata,
+        }
+
+    @contextmanager
+    def _typed_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            raise protocol.translate(error, self.address, self._timeout) from None
+
+    def _not_ready(self, timeout: float) -> Unavailable:
+        return Unavailable(f"The server at {self.address} was not ready within {timeout:g} s.")
+
+
+def _channel_options(retries: int) -> list[tuple[str, int | str]]:
+    options: list[tuple[str, int | str]] = [
+        ("grpc.max_receive_message_length", -1),
+        ("grpc.per_rpc_retry_buffer_size", 8 << 20),
+        # gRPC's defaults would go on failing for up to two minutes after a server came back.
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 500),
+    ]
+    if retries:
+        policy = {
+            "maxAttempts": retries + 1,
+            "initialBackoff": "0.1s",
+            "maxBackoff": "2s",
+            "backoffMultiplier": 3,
+            "retryableStatusCodes": ["UNAVAILABLE"],
+        }
+        method = {"service": "inference.GRPCInferenceService", "method": "ModelInfer"}
+        config = {"methodConfig": [{"name": [method], "retryPolicy": policy}]}
+        options.append(("grpc.service_config", json.dumps(config)))
+    return options

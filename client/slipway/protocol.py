@@ -1,0 +1,88 @@
+"""Requests, responses and errors in the messages of Triton's gRPC service."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+import numpy as np
+from tritonclient.grpc import service_pb2
+from tritonclient.utils import (
+    deserialize_bytes_tensor,
+    np_to_triton_dtype,
+    serialize_byte_tensor,
+    triton_to_np_dtype,
+)
+
+from slipway import wire
+from slipway.calls import Call
+from slipway.errors import DeadlineExceeded, InvalidRequest, Overloaded, SlipwayError, Unavailable
+from slipway.results import ModelStatus
+
+# tritonclient ships no types for its protobuf messages.
+Message = Any
+
+_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param"}
+
+
+def encode(call: Call[Any], request: wire.Request) -> Message:
+    message = service_pb2.ModelInferRequest(model_name=call.model)
+    for name, array in request.inputs.items():
+        message.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
+        is_text = array.dtype == object and array.size > 0
+        message.raw_input_contents.append(
+            serialize_byte_tensor(array).item() if is_text else array.tobytes()
+        )
+    # Naming the outputs makes Triton refuse a model of another task before it does any work.
+    for output in wire.CONTRACTS[call.task].outputs:
+        message.outputs.add(name=output.name)
+    for name, value in request.options.items():
+        setattr(message.parameters[name], _PARAMETER_FIELDS[type(value)], value)
+    return message
+
+
+def decode(response: Message) -> wire.Tensors:
+    tensors = {}
+    for output, raw in zip(response.outputs, response.raw_output_contents, strict=True):
+        if output.datatype == "BYTES":
+            flat = deserialize_bytes_tensor(raw)
+        else:
+            flat = np.frombuffer(raw, triton_to_np_dtype(output.datatype))
+        tensors[output.name] = flat.reshape(output.shape)
+    return tensors
+
+
+def model_status(statistics: Message, config: Message) -> ModelStatus:
+    described = {key: config.parameters[key].string_value for key in wire.DESCRIPTION_KEYS}
+    return ModelStatus(statistics.name, int(statistics.version), **described)
+
+
+def translate(error: grpc.RpcError, address: str, timeout: float) -> SlipwayError:
+    details = error.details() or ""
+    match error.code():
+        case grpc.StatusCode.INVALID_ARGUMENT | grpc.StatusCode.NOT_FOUND:
+            return InvalidRequest(details)
+        case grpc.StatusCode.UNAVAILABLE if wire.QUEUE_FULL in details:
+            return Overloaded(details)
+        case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:
+            return Unavailable(
+                f"The server at {address} is not available. Is `slipway serve` running? ({details})"
+            )
+        case grpc.StatusCode.DEADLINE_EXCEEDED:
+            return DeadlineExceeded(f"The server at {address} did not answer within {timeout:g} s.")
+        case code:
+            return SlipwayError(f"The server at {address} answered {code.name}: {details}")
+
+
+def explain(call: Call[Any], error: InvalidRequest, models: Sequence[ModelStatus]) -> SlipwayError:
+    """Name the real cause if Triton refused a call for its model rather than for its content."""
+    tasks = {model.name: model.task for model in models}
+    if call.model not in tasks:
+        return unknown_model(call.model, models)
+    if (task := tasks[call.model]) and task != call.task:
+        return InvalidRequest(f"Model {call.model!r} serves {task}, not {call.task}.")
+    return error
+
+
+def unknown_model(name: str, models: Sequence[ModelStatus]) -> InvalidRequest:
+    served = ", ".join(model.name for model in models) or "no models"
+    return InvalidRequest(f"Unknown model {name!r}; the server has {served}.")

@@ -1,0 +1,97 @@
+"""The wire contract: each task's tensors, options and limits. See docs/wire.md."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slipway.errors import InvalidRequest
+
+Floats = NDArray[np.float32]
+# A BYTES tensor is an object array of `bytes`, as in Triton's own libraries.
+Tensors = Mapping[str, NDArray[Any]]
+Option = bool | int | str
+
+MAX_ITEMS = 1024
+MAX_TEXT_BYTES = 1 << 20
+MAX_REQUEST_BYTES = 4 << 20
+
+# Triton uses UNAVAILABLE both for a full queue and for a server that is not ready. These are its
+# own words for the first; the backend's queue uses them too, so callers look for one phrase.
+QUEUE_FULL = "Exceeds maximum queue size"
+# Keys of `parameters` in config.pbtxt.
+DESCRIPTION_KEYS = ("task", "engine", "precision", "source")
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    datatype: str
+    dims: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Contract:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    options: Mapping[str, type[Option]]
+
+
+@dataclass(frozen=True)
+class Request:
+    inputs: Tensors
+    options: Mapping[str, Option] = field(default_factory=dict)
+
+
+_TEXTS = TensorSpec("texts", "BYTES", (-1,))
+_TEXT_OPTIONS: dict[str, type[Option]] = {"truncate": bool, "first_index": int}
+
+CONTRACTS = {
+    "embed": Contract(
+        inputs=(_TEXTS,),
+        outputs=(TensorSpec("embeddings", "FP32", (-1, -1)),),
+        options={**_TEXT_OPTIONS, "prompt": str},
+    ),
+    "rerank": Contract(
+        inputs=(TensorSpec("query", "BYTES", (1,)), TensorSpec("documents", "BYTES", (-1,))),
+        outputs=(TensorSpec("scores", "FP32", (-1,)),),
+        options=_TEXT_OPTIONS,
+    ),
+    "classify": Contract(
+        inputs=(_TEXTS,),
+        outputs=(
+            TensorSpec("labels", "BYTES", (-1,)),
+            TensorSpec("probabilities", "FP32", (-1, -1)),
+            TensorSpec("chosen", "BOOL", (-1, -1)),
+        ),
+        options=_TEXT_OPTIONS,
+    ),
+}
+
+
+def bytes_tensor(items: list[bytes]) -> NDArray[np.object_]:
+    # Not numpy's own bytes type, which drops trailing NULs.
+    return np.array(items, dtype=object)
+
+
+def check_options(task: str, options: Mapping[str, object]) -> None:
+    known = CONTRACTS[task].options
+    for name, value in options.items():
+        if name not in known:
+            raise InvalidRequest(
+                f"Unknown option {name[:60]!r}; {task} takes {', '.join(sorted(known))}."
+            )
+        if type(value) is not known[name]:
+            raise InvalidRequest(
+                f"Option {name} is {value!r:.60}; it must be of type {known[name].__name__}."
+            )
+
+
+def check_text_size(subject: str, text: bytes) -> None:
+    if len(text) > MAX_TEXT_BYTES:
+        raise InvalidRequest(
+            f"{subject} has {len(text):,} bytes; the limit is {MAX_TEXT_BYTES:,}, "
+            "even with truncation. Shorten it."
+        )
