@@ -26,6 +26,8 @@ class Deployment(Record):
     precision: Precision
     # The task's name for each graph, and its file in the folder.
     graphs: dict[str, str]
+    # What runs instead on a machine that lacks the precision.
+    f32_graphs: dict[str, str]
     # Read by the task alone.
     settings: dict[str, Any]
     # How many graph runs go on at once; None fits it to the machine that serves.

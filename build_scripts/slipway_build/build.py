@@ -155,13 +155,18 @@ def _make(plan: Plan, work: Path) -> Path:
     reference, graph, settings = checkpoint.reference, checkpoint.graph, checkpoint.settings()
     del checkpoint  # candidates need the memory
 
-    deployments, results = [], []
-    for engine, precision in plan.candidates:
+    deployments, results = {}, []
+    for index, (engine, precision) in enumerate(plan.candidates):
+        if precision not in variants:
+            reason = "calibration found no layer that stays within the limit"
+            results.append(Candidate(engine=engine, precision=precision, lost_because=reason))
+            continue
         deployment = Deployment(
             task=plan.task,
             engine=engine,
             precision=precision,
             graphs=variants[precision].graphs,
+            f32_graphs=variants[precision].f32_graphs,
             settings=settings,
             streams=recipe.streams,
         )
@@ -174,7 +179,7 @@ def _make(plan: Plan, work: Path) -> Path:
         )
         with step(f"Trying {engine} {precision}"):
             results.append(trial.run(attempt, work))
-        deployments.append(deployment)
+        deployments[index] = deployment
     winner, results = _choose(results)
 
     built = work / "version"

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import platform
-import re
 from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
@@ -11,7 +9,7 @@ from pathlib import Path
 import slipway
 import slipway_backend
 import slipway_build
-from slipway_backend import engines
+from slipway_backend import cpu, engines
 from slipway_backend.cores import Threads
 from slipway_build.recipe import Recipe
 from slipway_build.source import Source
@@ -50,13 +48,8 @@ def digest(file: Path) -> str:
 
 
 def device() -> str:
-    cpuinfo = Path("/proc/cpuinfo").read_text()
-    name = re.search(r"^(?:model name|CPU part)\s*: (.*)", cpuinfo, re.MULTILINE)
-    # Vector and matrix extensions alone: the other flags change with the kernel.
-    flags = set(re.findall(r"\b(?:avx|amx|sse|sve|asimd|fma|f16c|bf16|i8mm)\w*", cpuinfo))
-    features = hashlib.sha256(" ".join(sorted(flags)).encode()).hexdigest()[:8]
-    cpu = name[1] if name else platform.machine()
-    return f"{cpu}, {Threads.fit().cores} cores, features {features}"
+    features = hashlib.sha256(" ".join(sorted(cpu.features())).encode()).hexdigest()[:8]
+    return f"{cpu.name()}, {Threads.fit().cores} cores, features {features}"
 
 
 def _code() -> str:

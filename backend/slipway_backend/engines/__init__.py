@@ -27,7 +27,7 @@ class Engine(Protocol):
         """Those that this machine computes natively."""
 
     def load(self, graph: Path, precision: Precision, threads: Threads) -> Runner:
-        """Compile the graph. What this machine cannot compute in `precision` runs in fp32."""
+        """Compile the graph, which was written for `precision`."""
 
 
 def installed() -> list[str]:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from slipway.wire import Tensors
+from slipway_backend import cpu
 from slipway_backend.cores import Threads
 from slipway_backend.manifest import Precision
 
@@ -14,7 +15,7 @@ import onnxruntime
 
 
 def precisions() -> list[Precision]:
-    return ["f32", "int8"]
+    return ["f32", "int8"] if cpu.has_int8() else ["f32"]
 
 
 def load(graph: Path, precision: Precision, threads: Threads) -> "SessionRunner":

@@ -5,6 +5,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from slipway.wire import Tensors
+from slipway_backend import cpu
 from slipway_backend.cores import Threads
 from slipway_backend.manifest import Precision
 
@@ -21,7 +22,8 @@ _core = openvino.Core()
 
 
 def precisions() -> list[Precision]:
-    return ["f32", "bf16", "int8"] if _has_bf16() else ["f32", "int8"]
+    native: dict[Precision, bool] = {"f32": True, "bf16": _has_bf16(), "int8": cpu.has_int8()}
+    return [precision for precision in native if native[precision]]
 
 
 def load(graph: Path, precision: Precision, threads: Threads) -> "RequestRunner":

@@ -44,9 +44,11 @@ class Model:
             raise SlipwayError(f"This Slipway has no {deployment.task!r} task. Upgrade it.")
         engine = engines.get(deployment.engine)
         threads = Threads.fit(deployment.streams)
+        precision, graphs = deployment.precision, deployment.graphs
+        if precision not in engine.precisions():
+            precision, graphs = "f32", deployment.f32_graphs
         runners = {
-            role: engine.load(folder / file, deployment.precision, threads)
-            for role, file in deployment.graphs.items()
+            role: engine.load(folder / file, precision, threads) for role, file in graphs.items()
         }
         resources = Resources(folder, deployment.settings, runners, threads, core_locks)
         self._name = deployment.task

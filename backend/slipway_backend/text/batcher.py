@@ -16,10 +16,8 @@ from slipway_backend.text.packing import Layout, tile_tensors
 from slipway_backend.text.scheduler import Job, Scheduler, Tile
 
 MAIN_GRAPH = "encoder"
-# With int8, texts of few tokens run on the unquantised graph: they have the largest rounding
-# errors, since little is averaged, and the least to gain.
-SHORT_GRAPH = "short_encoder"
-SHORT_TOKENS = 16
+# With int8, some texts run on the unquantised graph.
+EXACT_GRAPH = "exact_encoder"
 OUTPUT = "output"
 # Asking Triton whether a caller has gone is a round trip, so only waiting requests are asked about.
 _CANCEL_CHECK_SECONDS = 0.2
@@ -32,7 +30,7 @@ class Batcher:
         self._runners = resources.runners
         self._layout = layout
         self._outputs = outputs
-        self._scheduler = Scheduler(layout, self._graph_for)
+        self._scheduler = Scheduler(layout)
         # Guards the scheduler, the jobs' counters and the two fields below.
         self._changed = threading.Condition()
         self._idle_streams = resources.threads.streams
@@ -66,9 +64,6 @@ class Batcher:
             self._changed.notify_all()
         for stream in self._streams:
             stream.join()
-
-    def _graph_for(self, tokens: int) -> str:
-        return SHORT_GRAPH if tokens < SHORT_TOKENS and SHORT_GRAPH in self._runners else MAIN_GRAPH
 
     def _work(self, cores: CoreShare) -> None:
         with closing(cores):

@@ -1,7 +1,8 @@
 """Lays texts out in a tile: the rows of tokens that one run of the graph takes."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -9,10 +10,14 @@ from slipway.wire import Tensors
 from slipway_backend.manifest import Record
 from slipway_backend.text.tokenizing import Item
 
-# Attention costs more per token in wider rows, but narrower ones leave gaps that nothing fits.
-_MIN_PACKED_WIDTH = 64
-# A further row that would be emptier than this waits for the next tile, which can be narrower.
-_MIN_ROW_FILL = 0.8
+# Attention kernels work on 16 tokens at a time; other widths take a slower path.
+_WIDTH_STEP = 16
+# A tile's cost, in tokens: each run has a fixed part, and attention makes a token in a row this
+# wide cost double.
+_RUN_COST = 48
+_DOUBLING_WIDTH = 900
+# Rows are tried at the lead's width and up to this one, where more texts can fill the gaps.
+_WIDEST_TRIED = 128
 
 
 class Layout(Record):
@@ -27,35 +32,51 @@ class Layout(Record):
 
 
 def choose_rows(lengths: Sequence[int], lead: int, budget: int, layout: Layout) -> list[list[int]]:
-    """Choose a tile of about `budget` tokens from texts of ascending `lengths`.
+    """Choose the tile of about `budget` tokens that is cheapest for each real token.
 
-    Returns indices into `lengths`, row by row. The text `lead` always opens the first row; each
-    gap then takes the longest text that fits it.
+    `lengths` ascend, and the result is indices into them, row by row. It includes `lead`.
     """
+    narrowest = padded_width(lengths[lead], layout)
+    widest = min(_WIDEST_TRIED, budget, layout.max_width) if layout.packed else 0
+    best: list[list[int]] = []
+    best_cost = math.inf
+    for width in range(narrowest, max(narrowest, widest) + 1, _WIDTH_STEP):
+        rows: list[list[int]] = []
+        tokens = fullest = 0
+        for row, used in _fill_rows(lengths, lead, width, layout.packed):
+            rows.append(row)
+            tokens, fullest = tokens + used, max(fullest, used)
+            real_width = padded_width(fullest, layout)
+            cost = (
+                _RUN_COST + len(rows) * real_width * (1 + real_width / _DOUBLING_WIDTH)
+            ) / tokens
+            if cost < best_cost:
+                best, best_cost = rows[:], cost
+            if (len(rows) + 1) * real_width > budget:
+                break
+    return best
+
+
+def _fill_rows(
+    lengths: Sequence[int], lead: int, width: int, packed: bool
+) -> Iterator[tuple[list[int], int]]:
+    """Rows and their token counts. After `lead`, each gap takes the longest text that fits it."""
     left, indices = list(lengths), list(range(len(lengths)))
-    narrowest = min(_MIN_PACKED_WIDTH, budget) if layout.packed else 1
-    width = padded_width(max(lengths[lead], narrowest), layout)
-    rows: list[list[int]] = []
-    widest = 0
     position = lead
-    while position >= 0 and (not rows or (len(rows) + 1) * widest <= budget):
+    while position >= 0:
         row: list[int] = []
         used = 0
-        while position >= 0 and (layout.packed or not row):
+        while position >= 0 and (packed or not row):
             used += left.pop(position)
             row.append(indices.pop(position))
             position = bisect_right(left, width - used) - 1
-        if rows and used < _MIN_ROW_FILL * widest:
-            break
-        rows.append(row)
-        widest = max(widest, used)
+        yield row, used
         position = bisect_right(left, width) - 1
-    return rows
 
 
 def padded_width(tokens: int, layout: Layout) -> int:
-    """Round up by at most an eighth: engines compile and keep kernels for each shape they meet."""
-    step = max(4, 1 << max(0, (tokens - 1).bit_length() - 4))
+    """Few widths, since engines compile and keep kernels for each shape that they meet."""
+    step = max(_WIDTH_STEP, 1 << max(0, (tokens - 1).bit_length() - 4))
     return min(-(-tokens // step) * step, layout.max_width)
 
 

@@ -12,7 +12,7 @@ from slipway_backend.text.packing import Layout, choose_rows
 from slipway_backend.text.tokenizing import Item
 
 # Large enough for products to run at full speed, small enough for activations to stay in cache.
-TILE_TOKENS = 512
+TILE_TOKENS = 1024
 # Below this, a run's fixed cost outweighs sharing the work with an idle stream.
 _MIN_SHARE_TOKENS = 32
 # Gaps are filled from the most urgent requests that together hold this many tokens.
@@ -24,6 +24,8 @@ class Job:
     """One request's texts, on their way through the model."""
 
     items: list[Item]
+    # The graph that each item runs on.
+    graphs: list[str]
     # One row an item, filled in as tiles finish.
     rows: Floats
     cancelled: Callable[[], bool]
@@ -56,9 +58,8 @@ class Scheduler:
     So a query overtakes a bulk request, and nothing is overtaken for ever.
     """
 
-    def __init__(self, layout: Layout, graph_for: Callable[[int], str]) -> None:
+    def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._graph_for = graph_for
         self._jobs: list[Job] = []
         self._served_tokens = 0
         self.waiting_tokens = 0
@@ -90,12 +91,12 @@ class Scheduler:
         """Take a tile, leaving a share of a short queue to each of the other idle streams."""
         window = self.window()
         lead = Place(window[0], window[0].waiting[-1])
-        graph = self._graph_for(_length(lead))
+        graph = lead.job.graphs[lead.item]
         places = [
             Place(job, index)
             for job in reversed(window)  # among equal lengths, the last is taken first
             for index in job.waiting
-            if self._graph_for(job.length(index)) == graph
+            if job.graphs[index] == graph
         ]
         places.sort(key=_length)
         share = max(_MIN_SHARE_TOKENS, -(-self.waiting_tokens // idle_streams))

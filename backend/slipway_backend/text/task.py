@@ -1,6 +1,7 @@
 """The shape of every text-encoder task: tokenise, queue, and name the graph's rows."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
@@ -10,10 +11,12 @@ from slipway.errors import Overloaded
 from slipway.wire import QUEUE_FULL, Floats, Request, Tensors
 from slipway_backend.manifest import Record
 from slipway_backend.tasks import Cancelled, Resources
-from slipway_backend.text.batcher import SHORT_TOKENS, Batcher
+from slipway_backend.text.batcher import EXACT_GRAPH, MAIN_GRAPH, Batcher
 from slipway_backend.text.packing import Layout
 from slipway_backend.text.scheduler import Job
 from slipway_backend.text.tokenizing import Item, Tokenizer, TokenizerSettings
+
+SHORT_TOKENS = 16
 
 
 class EncoderSettings(Record):
@@ -31,8 +34,9 @@ class TextTask(ABC, Generic[S]):
     def __init__(self, resources: Resources, settings: S) -> None:
         self.settings = settings
         self.tokenizer = Tokenizer(resources.folder, settings.tokenizer)
+        self._has_exact_graph = EXACT_GRAPH in resources.runners
         self._batcher = Batcher(resources, settings.layout, self.outputs)
-        self._warm_up(resources.threads.streams)
+        self._warm_up(resources.runners, resources.threads.streams)
 
     @abstractmethod
     def items(self, request: Request) -> list[Item]:
@@ -49,20 +53,31 @@ class TextTask(ABC, Generic[S]):
                 f"{QUEUE_FULL}: {waiting:,} tokens are waiting; the limit is {limit:,}. "
                 "Try again later."
             )
-        return self._queue(self.items(request), cancelled)
+        items = self.items(request)
+        return self._queue(items, [self._graph_for(item) for item in items], cancelled)
 
     def close(self) -> None:
         self._batcher.close()
 
-    def _queue(self, items: list[Item], cancelled: Cancelled) -> Future[Tensors]:
-        job = Job(items, np.zeros((len(items), self.settings.output_size), np.float32), cancelled)
+    def _queue(self, items: list[Item], graphs: list[str], cancelled: Cancelled) -> Future[Tensors]:
+        rows = np.zeros((len(items), self.settings.output_size), np.float32)
+        job = Job(items, graphs, rows, cancelled)
         self._batcher.add(job)
         return job.answer
 
-    def _warm_up(self, streams: int) -> None:
+    def _graph_for(self, item: Item) -> str:
+        """Rounding hurts most where few tokens are averaged, and where a text spells out special
+        tokens, which draw attention and have outsized activations. Both are a small share of work.
+        """
+        if self._has_exact_graph and (
+            len(item.token_ids) < SHORT_TOKENS or item.spells_special_tokens
+        ):
+            return EXACT_GRAPH
+        return MAIN_GRAPH
+
+    def _warm_up(self, graphs: Iterable[str], streams: int) -> None:
         """Engines lay out their weights on a first run, which no caller should wait for."""
-        token = self.settings.layout.pad_id ^ 1  # any token but padding
-        for length in (SHORT_TOKENS // 2, SHORT_TOKENS * 2):
-            length = min(length, self.settings.tokenizer.max_tokens)
-            items = [Item([token] * length, [0] * length)] * (8 * streams)
-            self._queue(items, lambda: False).result()
+        length = min(2 * SHORT_TOKENS, self.settings.tokenizer.max_tokens)
+        items = [Item([0] * length, [0] * length)] * (4 * streams)
+        for graph in graphs:
+            self._queue(items, [graph] * len(items), lambda: False).result()

@@ -19,6 +19,8 @@ class TokenizerSettings(Record):
     truncation_side: Literal["left", "right"]
     # Whether the model is told which text of a pair each token belongs to.
     token_types: bool
+    # Without the unknown token, which is everyday text in some scripts.
+    special_ids: list[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,8 @@ class Item:
     token_ids: list[int]
     token_types: list[int]
     unpooled_tokens: int = 0
+    # Whether it has special tokens beyond those that the tokenizer puts around it.
+    spells_special_tokens: bool = False
 
 
 class Tokenizer:
@@ -37,6 +41,7 @@ class Tokenizer:
         self._settings = settings
         self._tokenizer = tokenizers.Tokenizer.from_buffer((folder / TOKENIZER_FILE).read_bytes())
         self._tokenizer.no_padding()
+        self._special_ids = frozenset(settings.special_ids)
 
     def encode(
         self,
@@ -48,12 +53,10 @@ class Tokenizer:
     ) -> list[Item]:
         """Tokenise the input `name`. `beside` tells an error's reader what else was counted."""
         limit = self._settings.max_tokens
-        if request.options.get("truncate"):
-            self._tokenizer.enable_truncation(limit, direction=self._settings.truncation_side)
-        else:
-            self._tokenizer.no_truncation()
+        are_pairs = bool(texts) and isinstance(texts[0], tuple)
+        framing = self._tokenizer.num_special_tokens_to_add(are_pairs)
+        encodings = self._encodings(texts, are_pairs, bool(request.options.get("truncate")))
         items = []
-        encodings = self._tokenizer.encode_batch_fast(texts)
         for index, encoding in enumerate(encodings, _first_index(request)):
             if len(encoding) > limit:
                 raise InvalidRequest(
@@ -63,8 +66,44 @@ class Tokenizer:
             if len(encoding) <= unpooled_tokens:
                 raise InvalidRequest(f"{name}[{index}] has no tokens; this model needs at least 1.")
             types = encoding.type_ids if self._settings.token_types else [0] * len(encoding)
-            items.append(Item(encoding.ids, types, unpooled_tokens))
+            ids = encoding.ids
+            specials = sum(map(self._special_ids.__contains__, ids))
+            items.append(Item(ids, types, unpooled_tokens, specials > framing))
         return items
+
+    def _encodings(
+        self, texts: Sequence[str] | Sequence[tuple[str, str]], are_pairs: bool, truncate: bool
+    ) -> list[tokenizers.Encoding]:
+        self._set_truncation(truncate and not are_pairs)
+        encodings = self._tokenizer.encode_batch_fast(texts)
+        limit = self._settings.max_tokens
+        return [
+            self._cut_pair(text) if truncate and len(encoding) > limit else encoding
+            for text, encoding in zip(texts, encodings, strict=True)
+        ]
+
+    def _cut_pair(self, pair: Sequence[str]) -> tokenizers.Encoding:
+        """Left to itself, `tokenizers` pairs every cut-off piece of one text with each of the other.
+
+        Cutting both nearly to size first gives the same tokens in linear time.
+        """
+        self._set_truncation(False)
+        parts = self._tokenizer.encode_batch_fast(list(pair), add_special_tokens=False)
+        shortest = min(map(len, parts))
+        for part in parts:
+            # The longer text stays the longer, since it gets the odd token.
+            size = self._settings.max_tokens + (len(part) > shortest)
+            for length in (size + 1, size):  # each cut forgets the pieces of the one before
+                part.truncate(length, direction=self._settings.truncation_side)
+        self._set_truncation(True)
+        return self._tokenizer.post_process(*parts)
+
+    def _set_truncation(self, enabled: bool) -> None:
+        if enabled:
+            side = self._settings.truncation_side
+            self._tokenizer.enable_truncation(self._settings.max_tokens, direction=side)
+        else:
+            self._tokenizer.no_truncation()
 
 
 def read_texts(request: wire.Request, name: str, bytes_beside_each: int = 0) -> list[str]:

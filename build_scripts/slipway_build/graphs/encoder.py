@@ -63,9 +63,7 @@ def family_of(config: Any) -> Family | None:
 class Layer(nn.Module):
     def __init__(self, source: Any, family: Family, heads: int) -> None:
         super().__init__()
-        projections = [source.get_submodule(name) for name in family.projections]
-        self.qkv_weight = nn.Parameter(torch.cat([linear.weight for linear in projections]))
-        self.qkv_bias = nn.Parameter(torch.cat([linear.bias for linear in projections]))
+        self.projections = nn.ModuleList(source.get_submodule(name) for name in family.projections)
         self.heads = heads
         self.attention_out = source.get_submodule(family.attention_out)
         self.attention_norm = source.get_submodule(family.attention_norm)
@@ -76,9 +74,10 @@ class Layer(nn.Module):
 
     def forward(self, hidden: Tensor, mask: Tensor, keep: Tensor | None = None) -> Tensor:
         """[rows, width, hidden], or [len(keep), hidden] for the flat offsets in `keep`."""
+        # Each is [rows, heads, width, head size].
         query, key, value = (
-            part.unflatten(-1, (self.heads, -1)).transpose(1, 2)  # [rows, heads, width, head]
-            for part in nn.functional.linear(hidden, self.qkv_weight, self.qkv_bias).chunk(3, -1)
+            project(hidden).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for project in self.projections
         )
         # Scaling here also keeps the key's two transposes apart. Merged, they become an
         # element-wise copy that OpenVINO cannot fuse into its attention kernel.

@@ -82,3 +82,12 @@ class Scores(nn.Module):
                 return model.classifier(model.pre_classifier(first_tokens).relu())
             case _:
                 return model.classifier(as_sequences)
+
+
+def probability_error(found: Tensor, wanted: Tensor) -> Tensor:
+    """The most that these changes in logits could move a probability, were the text borderline.
+
+    Most samples are far from any boundary, and would hide an error that matters near one.
+    """
+    change = nn.functional.pad(found - wanted, (0, 1))  # a sigmoid is a softmax against zero
+    return (change.amax(-1) - change.amin(-1)) / 4

@@ -54,6 +54,7 @@ class Variant:
     """The graphs for one precision, by role, and every file that serving them needs."""
 
     graphs: dict[str, str]
+    f32_graphs: dict[str, str]
     files: list[str]
 
 
@@ -71,8 +72,9 @@ class Checkpoint(Protocol):
     def probes(self, samples: Sequence[Sample], origin: str) -> list["Probe"]: ...
 
     def export(
-        self, folder: Path, precisions: Collection["Precision"], calibration: Sequence[Sample]
-    ) -> dict["Precision", Variant]: ...
+        self, folder: Path, precisions: Collection["Precision"], samples: Sequence[Sample]
+    ) -> dict["Precision", Variant]:
+        """Write the graphs, calibrated on `samples`. A precision that cannot work is left out."""
 
     def settings(self) -> dict[str, Any]:
         """For the backend's task."""

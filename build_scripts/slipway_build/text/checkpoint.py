@@ -19,11 +19,13 @@ from slipway_backend.text.tokenizing import TOKENIZER_FILE, Item, TokenizerSetti
 from slipway_build.gate import Probe
 from slipway_build.graphs.encoder import Tile, family_of
 from slipway_build.graphs.export import export, weights_file
-from slipway_build.graphs.quantize import quantize
+from slipway_build.int8 import planning
+from slipway_build.int8.rewriting import rewrite
 from slipway_build.progress import step
 from slipway_build.recipe import Recipe
 from slipway_build.source import Source
 from slipway_build.tasks import Arguments, Sample, Variant
+from slipway_build.text import calibration
 from slipway_build.text.samples import text_calls
 
 # Eager attention exports as plain products, which the engines know how to fuse.
@@ -36,12 +38,17 @@ _DEFAULT_QUEUE_TOKENS = 1 << 17
 # Tokenizers with no stated limit report a huge one.
 _NO_LIMIT = 1 << 20
 _TEXTS_ALONE = 6
+# The rest is left for bf16 around the products, and for inputs harder than calibration's.
+_INT8_SHARE_OF_LIMIT = 0.75
 # Items times parameters in a candidate's timing: 256 texts for a model of MiniLM's size.
 _WORKLOAD = 256 * 11_000_000
 
 
 class TextCheckpoint(ABC):
     reference: str
+    default_limit: float
+    # Prefixes of the weights that this task never reads, and which may therefore be missing.
+    unused_weights: tuple[str, ...] = ()
 
     def __init__(self, source: Source, recipe: Recipe, model: Any, tokenizer: Any) -> None:
         if not getattr(tokenizer, "is_fast", False):
@@ -52,6 +59,7 @@ class TextCheckpoint(ABC):
         self.model, self.tokenizer = model, tokenizer
         self.max_tokens = _max_tokens(source, recipe, model, tokenizer)
         tokenizer.model_max_length = self.max_tokens  # so the reference truncates as we do
+        self._limit = recipe.tolerance or self.default_limit
         self._queue_tokens = recipe.queue_tokens or _DEFAULT_QUEUE_TOKENS
         self._has_types = "token_type_ids" in tokenizer.model_input_names
         family = family_of(model.config)
@@ -64,12 +72,13 @@ class TextCheckpoint(ABC):
             positions_follow_pad=follow_pad,
         )
 
-    # Prefixes of the weights that this task never reads, and which may therefore be missing.
-    unused_weights: tuple[str, ...] = ()
-
     @abstractmethod
     def module(self) -> torch.nn.Module:
         """The graph, from a `Tile` to one row a text."""
+
+    @abstractmethod
+    def int8_target(self) -> tuple[torch.nn.Module, planning.Distance]:
+        """A graph on the same layers, and the error in the gate's metric that a change implies."""
 
     @abstractmethod
     def answer(self, arguments: Arguments) -> list[Any]:
@@ -83,6 +92,7 @@ class TextCheckpoint(ABC):
             max_tokens=self.max_tokens,
             truncation_side=self.tokenizer.truncation_side,
             token_types=self._has_types,
+            special_ids=sorted({*self.tokenizer.all_special_ids} - {self.tokenizer.unk_token_id}),
         )
         return {
             "tokenizer": tokenizer,
@@ -133,33 +143,52 @@ class TextCheckpoint(ABC):
         return list(samples[:: -(-len(samples) // self.timed_items())])
 
     def export(
-        self, folder: Path, precisions: Collection[Precision], calibration: Sequence[Sample]
+        self, folder: Path, precisions: Collection[Precision], samples: Sequence[Sample]
     ) -> dict[Precision, Variant]:
         (folder / TOKENIZER_FILE).write_text(self.tokenizer.backend_tokenizer.to_str(), "utf-8")
         with step(f"Exporting the {self.graph} graph"):
             export(self.module(), self._example(), _AXES, batcher.OUTPUT, folder / _GRAPH)
         files = [TOKENIZER_FILE, _GRAPH, weights_file(_GRAPH)]
-        variants = dict.fromkeys(precisions, Variant({batcher.MAIN_GRAPH: _GRAPH}, files))
+        plain = {batcher.MAIN_GRAPH: _GRAPH}
+        variants = {p: Variant(plain, plain, files) for p in precisions if p != "int8"}
         if "int8" in precisions:
             with step("Calibrating int8"):
-                items = (self._item(*texts) for texts in _shuffled(self.sequences(calibration)))
-                feeds = (tile_tensors([[item]], self._layout) for item in items)
-                quantize(folder / _GRAPH, feeds, folder / _INT8_GRAPH)
-            graphs = {batcher.MAIN_GRAPH: _INT8_GRAPH, batcher.SHORT_GRAPH: _GRAPH}
-            variants["int8"] = Variant(graphs, [*files, _INT8_GRAPH, weights_file(_INT8_GRAPH)])
+                plan = self._plan_int8(samples)
+                is_quantized = plan and rewrite(folder / _GRAPH, plan, folder / _INT8_GRAPH)
+            if is_quantized:
+                graphs = {batcher.MAIN_GRAPH: _INT8_GRAPH, batcher.EXACT_GRAPH: _GRAPH}
+                variants["int8"] = Variant(
+                    graphs, plain, [*files, _INT8_GRAPH, weights_file(_INT8_GRAPH)]
+                )
         return variants
 
+    def _plan_int8(self, samples: Sequence[Sample]) -> planning.Plan:
+        module, distance = self.int8_target()
+        vocabulary = sorted(
+            {*self.tokenizer.get_vocab().values()} - {*self.tokenizer.all_special_ids}
+        )
+        known = [self._item(*texts) for texts in self.sequences(samples)]
+        items = calibration.items(known, vocabulary, self.max_tokens, planning.token_budget(module))
+        feeds = [self._tile([[item]], exact_width=len(item.token_ids)) for item in items]
+        budget = _INT8_SHARE_OF_LIMIT * self._limit
+        return planning.plan(
+            module.eval(), feeds, lambda found, wanted: distance(found, wanted) / budget
+        )
+
     def _item(self, *texts: str) -> Item:
-        # Short pieces of many texts calibrate better than a few long ones.
-        encoded = self.tokenizer(*texts, truncation=True, max_length=min(self.max_tokens, 128))
+        encoded = self.tokenizer(*texts, truncation=True)
         ids = encoded["input_ids"]
         return Item(ids, encoded.get("token_type_ids") or [0] * len(ids))
 
+    def _tile(self, rows: list[list[Item]], exact_width: int | None = None) -> Tile:
+        layout = self._layout.model_copy(update={"max_width": exact_width or _NO_LIMIT})
+        return Tile(**{name: torch.tensor(a) for name, a in tile_tensors(rows, layout).items()})
+
     def _example(self) -> Tile:
         long, short = self._item("one two three four five six"), self._item("seven")
-        rows = [[long], [short, short]] if self._layout.packed else [[long], [short], [short]]
-        tensors = tile_tensors(rows, self._layout)
-        return Tile(**{name: torch.tensor(array) for name, array in tensors.items()})
+        return self._tile(
+            [[long], [short, short]] if self._layout.packed else [[long], [short], [short]]
+        )
 
 
 @contextmanager
@@ -181,12 +210,6 @@ def loading(source: Source) -> Iterator[None]:
                 "it would run code of its own, or is damaged. Slipway runs no checkpoint's code."
             )
         raise SlipwayError(f"Cannot load {source.label}: {cause:.500}") from error
-
-
-def _shuffled(sequences: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
-    """Calibration stops early, and must not see only the first kinds of text."""
-    order = torch.randperm(len(sequences), generator=torch.Generator().manual_seed(0))
-    return [sequences[index] for index in order.tolist()]
 
 
 def _check_weights(source: Source, model: Any, unused: tuple[str, ...]) -> None:

@@ -7,15 +7,17 @@ import transformers
 
 from slipway.errors import SlipwayError
 from slipway_backend.tasks.classify import Settings
-from slipway_build.graphs.heads import Scores
+from slipway_build.graphs.heads import Scores, probability_error
+from slipway_build.int8.planning import Distance
 from slipway_build.recipe import Recipe
 from slipway_build.source import Source
-from slipway_build.tasks import Arguments
+from slipway_build.tasks import Arguments, classify
 from slipway_build.text.checkpoint import MODEL_OPTIONS, TextCheckpoint, loading
 
 
 class Classifier(TextCheckpoint):
     reference = f"transformers {transformers.__version__}"
+    default_limit = classify.LIMIT
 
     def __init__(self, source: Source, recipe: Recipe) -> None:
         with loading(source):
@@ -41,6 +43,9 @@ class Classifier(TextCheckpoint):
 
     def module(self) -> torch.nn.Module:
         return Scores(self.model, torch.nn.Sigmoid() if self._multi_label else torch.nn.Softmax(-1))
+
+    def int8_target(self) -> tuple[torch.nn.Module, Distance]:
+        return Scores(self.model, torch.nn.Identity()), probability_error
 
     def answer(self, arguments: Arguments) -> list[Any]:
         results: Any = self._pipeline(arguments["texts"], top_k=None, truncation=True)

@@ -11,9 +11,10 @@ from slipway.errors import SlipwayError
 from slipway_backend.tasks.embed import Prompt, Settings
 from slipway_build.gate import Probe
 from slipway_build.graphs.heads import Embedding
+from slipway_build.int8.planning import Distance
 from slipway_build.recipe import Recipe
 from slipway_build.source import Source
-from slipway_build.tasks import Arguments
+from slipway_build.tasks import Arguments, embed
 from slipway_build.text import detect
 from slipway_build.text.checkpoint import MODEL_OPTIONS, TextCheckpoint, loading
 
@@ -23,6 +24,7 @@ _TEXTS_A_PROMPT = 24
 
 class Embedder(TextCheckpoint):
     reference = f"sentence-transformers {sentence_transformers.__version__}"
+    default_limit = embed.LIMIT
     unused_weights = ("pooler.",)
 
     def __init__(self, source: Source, recipe: Recipe) -> None:
@@ -54,6 +56,9 @@ class Embedder(TextCheckpoint):
         return Embedding(
             self.model, [modes] if isinstance(modes, str) else modes, self._later, self._size
         )
+
+    def int8_target(self) -> tuple[torch.nn.Module, Distance]:
+        return self.module(), lambda found, wanted: 1 - torch.cosine_similarity(found, wanted)
 
     def answer(self, arguments: Arguments) -> list[Any]:
         vectors = self._library.encode(

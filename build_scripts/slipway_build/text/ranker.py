@@ -9,7 +9,8 @@ import torch
 from slipway.errors import SlipwayError
 from slipway_backend.tasks.rerank import Settings
 from slipway_build.gate import Probe
-from slipway_build.graphs.heads import Scores
+from slipway_build.graphs.heads import Scores, probability_error
+from slipway_build.int8.planning import Distance
 from slipway_build.recipe import Recipe
 from slipway_build.source import Source
 from slipway_build.tasks import Arguments, rerank
@@ -22,6 +23,7 @@ _TIMED_DOCUMENTS = 32
 
 class Ranker(TextCheckpoint):
     reference = f"sentence-transformers {sentence_transformers.__version__}"
+    default_limit = rerank.LIMIT
 
     def __init__(self, source: Source, recipe: Recipe) -> None:
         if (labels := detect.classifier_labels(source)) != 1:
@@ -39,6 +41,9 @@ class Ranker(TextCheckpoint):
 
     def module(self) -> torch.nn.Module:
         return Scores(self.model, self._library.activation_fn)
+
+    def int8_target(self) -> tuple[torch.nn.Module, Distance]:
+        return Scores(self.model, torch.nn.Identity()), probability_error
 
     def answer(self, arguments: Arguments) -> list[Any]:
         pairs = [(arguments["query"], document) for document in arguments["documents"]]

@@ -1,0 +1,225 @@
+"""Embedding through Slipway against its peers. Prints the tables of docs/benchmarks.md."""
+
+import asyncio
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import click
+import numpy as np
+import psutil
+from tritonclient.grpc.aio import InferenceServerClient
+
+import conventional
+import corpus
+from peers import CORES
+from race import OURS, Contestant, fastest, note, race, spread, timed
+from slipway import AsyncClient, Client
+from slipway_backend import engines
+from slipway_backend.manifest import Manifest
+from slipway_build import cache_key, launcher, local, source
+from slipway_build.repository import Repository
+
+MODEL = "model"
+CALLERS = 32
+SLIPWAY = [sys.executable, "-m", "slipway_build"]
+
+
+@click.command()
+@click.argument("hub_id", default="sentence-transformers/all-MiniLM-L6-v2")
+@click.option("--peer-python", required=True, help="The Python of the peers' environment.")
+@click.option("--texts", "count", default=1000, help="Texts a round.")
+@click.option("--rounds", default=9)
+def main(hub_id: str, peer_python: str, count: int, rounds: int) -> None:
+    with ExitStack() as stack:
+        work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slipway-bench-")))
+        repository = work / "repository"
+        checkpoint = source.resolve(hub_id, None, repository).folder  # downloads, untimed
+        build_seconds = [_build(hub_id, repository) for _ in range(2)]
+        folder = Repository(repository).require(MODEL)
+        deployment = Manifest.read(folder).deployment
+        print(f"## {hub_id}\n\n{cache_key.device()}; {deployment.engine} {deployment.precision}\n")
+        print("First build {:.0f} s; unchanged {:.1f} s\n".format(*build_seconds))
+
+        started = time.perf_counter()
+        server = stack.enter_context(launcher.serve(repository))
+        print(f"Ready in {time.perf_counter() - started:.1f} s\n")
+        client = stack.enter_context(Client(server.address))
+        memory = [_megabytes(server.process.pid)]
+
+        peers = {
+            library: stack.enter_context(_peer(peer_python, checkpoint, work, library))
+            for library in ("sentence-transformers", "onnxruntime", "openvino")
+        }
+        note("Taking reference answers")
+        everything = corpus.paragraphs()
+        vectors, _ = peers["sentence-transformers"]("f32", 1, 8, everything)
+        reference = dict(zip(everything, vectors, strict=True))
+
+        bulk = {
+            OURS: timed(partial(client.embed, MODEL, truncate=True)),
+            f"{OURS}, `AsyncClient`": timed(partial(_embed_async, server.address)),
+            f"{OURS}, command line": timed(partial(_embed_by_command, server.address)),
+            **_best_peers(peers, count // 2),
+        }
+        note("Bulk")
+        print(f"### Bulk\n\n{race(bulk, reference, count, rounds)}\n")
+        memory.append(_megabytes(server.process.pid))
+
+        callers = {
+            OURS: timed(partial(_our_callers, server.address)),
+            **stack.enter_context(_conventional(work, count // 2)),
+        }
+        note("Concurrent callers")
+        print(
+            f"### {CALLERS} callers, one text each\n\n{race(callers, reference, count, rounds)}\n"
+        )
+        memory.append(_megabytes(server.process.pid))
+
+        with local.load(folder, deployment) as in_process:
+            print(f"### A lone short text\n\n{_lone(client, in_process)}\n")
+        for seed in range(20):
+            callers[OURS](corpus.draw(count, 2000 + seed))
+            bulk[OURS](corpus.draw(count, 3000 + seed))
+        memory.append(_megabytes(server.process.pid))
+        stages = ("ready", "after bulk", "after callers", f"after {40 * count:,} more texts")
+        print("Server memory, MB: " + "; ".join(map("{} {:.0f}".format, stages, memory)))
+
+
+def _build(hub_id: str, repository: Path) -> float:
+    start = time.perf_counter()
+    command = [*SLIPWAY, "build", hub_id, "--name", MODEL, "--repo", repository]
+    subprocess.run(command, check=True, stdout=sys.stderr)
+    return time.perf_counter() - start
+
+
+def _megabytes(pid: int) -> float:
+    """Resident memory of Triton and its model's process."""
+    server = psutil.Process(pid)
+    return sum(process.memory_info().rss for process in (server, *server.children())) / 1e6
+
+
+@contextmanager
+def _peer(python: str, checkpoint: Path, work: Path, library: str) -> Iterator:
+    command = [python, Path(__file__).with_name("peers.py"), checkpoint, work]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes) as process:
+
+        def run(precision, streams, batch, texts):
+            settings = {"precision": precision, "streams": streams, "batch": batch}
+            request = {"library": library, **settings, "texts": texts}
+            print(json.dumps(request), file=process.stdin, flush=True)
+            seconds = float(process.stdout.readline())
+            return np.load(work / "vectors.npy"), seconds
+
+        yield run
+
+
+def _half_precision() -> str:
+    return "bf16" if "bf16" in engines.get("openvino").precisions() else "f32"
+
+
+def _best_peers(peers, count: int) -> dict[str, Contestant]:
+    grids = {
+        "sentence-transformers": ({"f32", _half_precision()}, [1], [8, 16, 32]),
+        "onnxruntime": (["f32"], {1, CORES}, [2, 4, 8, 16]),
+        "openvino": ([_half_precision()], {1, CORES}, [4, 8, 16, 32]),
+    }
+    best = {}
+    for library, grid in grids.items():
+        note(f"Tuning {library}")
+        settings = {
+            "{} {}, streams {}, batch {}".format(library, *setting): partial(
+                peers[library], *setting
+            )
+            for setting in product(*grid)
+        }
+        name = fastest(settings, count)
+        best[name] = settings[name]
+    return best
+
+
+@contextmanager
+def _conventional(work: Path, count: int) -> Iterator[dict[str, Contestant]]:
+    """The set-up as people write it, and the best that a search over its settings finds."""
+    repository, settings = work / "conventional", {}
+    for instances, batch in [(1, CALLERS), (1, 4), (CORES, 1), (CORES, 2), (CORES, 8)]:
+        name = conventional.write_model(
+            repository, work, "openvino", _half_precision(), instances, batch
+        )
+        settings[f"instances {instances}, batches up to {batch}"] = name
+    with launcher.serve(repository) as server:
+        runs = {
+            label: timed(partial(_conventional_callers, server.address, name))
+            for label, name in settings.items()
+        }
+        note("Tuning the conventional set-up")
+        usual, best = next(iter(runs)), fastest(runs, count)
+        yield {f"Conventional: {usual}": runs[usual], f"Conventional, tuned: {best}": runs[best]}
+
+
+def _embed_async(address: str, texts: list[str]) -> np.ndarray:
+    async def run():
+        async with AsyncClient(address) as client:
+            return await client.embed(MODEL, texts, truncate=True)
+
+    return asyncio.run(run())
+
+
+def _embed_by_command(address: str, texts: list[str]) -> np.ndarray:
+    command = [*SLIPWAY, "embed", MODEL, "--json", "--truncate", "--address", address]
+    done = subprocess.run(command, input="\n".join(texts).encode(), capture_output=True, check=True)
+    return np.array([json.loads(line)["embedding"] for line in done.stdout.splitlines()])
+
+
+async def _as_callers(embed_one, texts: list[str]) -> np.ndarray:
+    vectors, queue = [None] * len(texts), iter(enumerate(texts))
+
+    async def caller():
+        for index, text in queue:
+            vectors[index] = await embed_one(text)
+
+    await asyncio.gather(*(caller() for _ in range(CALLERS)))
+    return np.concatenate(vectors)
+
+
+def _our_callers(address: str, texts: list[str]) -> np.ndarray:
+    async def run():
+        async with AsyncClient(address) as client:
+            return await _as_callers(lambda text: client.embed(MODEL, [text], truncate=True), texts)
+
+    return asyncio.run(run())
+
+
+def _conventional_callers(address: str, model: str, texts: list[str]) -> np.ndarray:
+    async def run():
+        async with InferenceServerClient(address) as client:
+            return await _as_callers(partial(conventional.embed_one, client, model), texts)
+
+    return asyncio.run(run())
+
+
+def _lone(client: Client, in_process: local.LocalCaller) -> str:
+    short = [" ".join(text.split()[:6]) for text in corpus.draw(200, 0)]
+    medians = {"served": [], "in process": []}
+    for _ in range(8):
+        for name, caller in zip(medians, (client, in_process), strict=True):
+            embed = timed(partial(caller.embed, MODEL))
+            medians[name].append(1000 * statistics.median(embed([text])[1] for text in short))
+    served, direct = (values[1:] for values in medians.values())
+    return (
+        f"Served {spread(served, 2)} ms; in process {spread(direct, 2)} ms; "
+        f"the difference {spread(np.subtract(served, direct), 2)} ms"
+    )
+
+
+if __name__ == "__main__":
+    main()
