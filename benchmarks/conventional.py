@@ -16,7 +16,7 @@ max_batch_size: {batch}
 input {{ name: "texts" data_type: TYPE_STRING dims: 1 }}
 output {{ name: "embeddings" data_type: TYPE_FP32 dims: -1 }}
 instance_group {{ kind: KIND_CPU count: {instances} }}
-dynamic_batching {{}}
+{batching}
 """
 
 
@@ -27,7 +27,9 @@ def write_model(
     model, here = repository / name, Path(__file__).resolve().parent
     (model / "1").mkdir(parents=True)
     shutil.copy(here / "conventional_model.py", model / "1" / "model.py")
-    (model / "config.pbtxt").write_text(_CONFIG.format(batch=batch, instances=instances))
+    batching = "dynamic_batching {}" if batch > 1 else ""
+    config = _CONFIG.format(batch=batch, instances=instances, batching=batching)
+    (model / "config.pbtxt").write_text(config)
     settings = {
         "benchmarks": str(here),
         "folder": str(stock),
@@ -41,4 +43,4 @@ def write_model(
 
 async def embed_one(client: InferenceServerClient, model: str, text: str) -> np.ndarray:
     tensor = InferInput("texts", [1, 1], "BYTES").set_data_from_numpy(np.array([[text]], object))
-    return (await client.infer(model, [tensor])).as_numpy("embeddings")
+    return (await client.infer(model, [tensor], client_timeout=30)).as_numpy("embeddings")

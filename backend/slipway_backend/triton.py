@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 import traceback
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,8 @@ class TritonPythonModel:
             reason = " ".join(str(error).split())
             message = f"{_LOAD_FAILURE} {args['model_name']}: {reason}"
             raise pb_utils.TritonModelException(message) from error
+        # Sending waits on Triton, which an engine's stream must not.
+        self._responder = ThreadPoolExecutor(1)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -46,6 +48,7 @@ class TritonPythonModel:
 
     def finalize(self) -> None:
         self._model.close()
+        self._responder.shutdown()
 
     def _start(self, request: Any, sender: Any) -> None:
         try:
@@ -55,7 +58,7 @@ class TritonPythonModel:
         except Exception as error:
             answer = Future()
             answer.set_exception(error)
-        answer.add_done_callback(lambda done: _respond(sender, done))
+        answer.add_done_callback(lambda done: self._responder.submit(_respond, sender, done))
 
 
 def _respond(sender: Any, answer: Future[wire.Tensors]) -> None:

@@ -17,6 +17,7 @@ from slipway_build.source import Source
 _LIBRARIES = (
     "numpy",
     "onnx",
+    "onnx-ir",
     "onnxscript",
     "sentence-transformers",
     "tokenizers",

@@ -25,7 +25,7 @@ _DRAIN_SECONDS = 15
 _LOCKED_APIS = "shared-memory,model-repository,trace,logging"
 _CAUSES = re.compile(r"(Slipway cannot load .*)|^E\d{4} .*?\] \"?(.*?)\"?$|^error: (.*)")
 # Triton looks for CUDA first, and complains if there is none.
-_NOISE = re.compile(r"CUDA|cuda|pinned|GPU")
+_NOISE = re.compile("cuda|pinned|gpu", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

@@ -51,9 +51,11 @@ class Repository:
         if not folder.exists() or self.current(name):
             return
         # Ours too, if only its config is gone.
-        if folder.is_dir() and not (folder / triton_config.FILE_NAME).exists():
-            if not any(folder.iterdir()) or any(folder.glob(f"*/{manifest.FILE_NAME}")):
-                return
+        has_no_config = folder.is_dir() and not (folder / triton_config.FILE_NAME).exists()
+        if has_no_config and all(
+            (entry / manifest.FILE_NAME).exists() for entry in folder.iterdir()
+        ):
+            return
         raise SlipwayError(f"{folder} exists and Slipway did not build it. Pass another --name.")
 
     def publish(self, name: str, built: Path, recipe: str | None = None) -> Path:

@@ -71,7 +71,8 @@ def main() -> None:
 
 
 def _items_per_second(caller: Caller, task: str, workload: list[Arguments]) -> float:
-    rates, started = [], time.perf_counter()
+    rates: list[float] = []
+    started = time.perf_counter()
     while len(rates) < _MIN_ROUNDS or time.perf_counter() - started < _MIN_SECONDS:
         start = time.perf_counter()
         items = sum(len(tasks.call(caller, "candidate", task, call)) for call in workload)

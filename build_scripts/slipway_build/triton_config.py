@@ -9,8 +9,6 @@ from slipway_backend.manifest import Manifest
 
 FILE_NAME = "config.pbtxt"
 MODEL_PY = "from slipway_backend.triton import TritonPythonModel  # noqa: F401\n"
-# Requests wait in Triton only to be tokenised; the backend's own queue holds the real backlog.
-_MAX_WAITING_REQUESTS = 1024
 
 
 def render(version: int, manifest: Manifest) -> str:
@@ -24,7 +22,8 @@ def render(version: int, manifest: Manifest) -> str:
             datatype = "STRING" if spec.datatype == "BYTES" else spec.datatype
             tensors.add(name=spec.name, data_type=f"TYPE_{datatype}", dims=spec.dims)
     config.instance_group.add(kind="KIND_CPU", count=1)
-    config.dynamic_batching.default_queue_policy.max_queue_size = _MAX_WAITING_REQUESTS
+    # No dynamic_batching: the backend batches and bounds its own queue. In front of a model that
+    # returns at once, Triton 2.51's batcher also misses wake-ups and stalls for 0.5 s at a time.
     described = {**deployment.model_dump(), "source": manifest.source}
     for key in wire.DESCRIPTION_KEYS:
         config.parameters[key].string_value = described[key]

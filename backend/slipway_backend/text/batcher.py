@@ -15,10 +15,11 @@ from slipway_backend.tasks import Resources
 from slipway_backend.text.packing import Layout, tile_tensors
 from slipway_backend.text.scheduler import Job, Scheduler, Tile
 
-MAIN_GRAPH = "encoder"
-# With int8, some texts run on the unquantised graph.
-EXACT_GRAPH = "exact_encoder"
 OUTPUT = "output"
+# If this file exists, the graphs take its rows as an input instead of holding the table. Engines
+# copy a table into memory for each graph, while a mapped file costs only the rows in use.
+WORD_TABLE_FILE = "word_vectors.npy"
+WORD_VECTORS = "word_vectors"
 # Asking Triton whether a caller has gone is a round trip, so only waiting requests are asked about.
 _CANCEL_CHECK_SECONDS = 0.2
 
@@ -29,6 +30,8 @@ class Batcher:
     ) -> None:
         self._runners = resources.runners
         self._layout = layout
+        table = resources.folder / WORD_TABLE_FILE
+        self._word_table = np.asarray(np.load(table, mmap_mode="r")) if table.exists() else None
         self._outputs = outputs
         self._scheduler = Scheduler(layout)
         # Guards the scheduler, the jobs' counters and the two fields below.
@@ -73,7 +76,7 @@ class Batcher:
                 try:
                     with cores.hold():
                         rows = self._run(tile)
-                    for (job, item), row in zip(places, rows, strict=True):
+                    for (job, item), row in zip(places, rows[: len(places)], strict=True):
                         job.rows[item] = row
                 except Exception as error:
                     for job in {place.job for place in places}:
@@ -101,7 +104,10 @@ class Batcher:
 
     def _run(self, tile: Tile) -> Floats:
         items = [[job.items[item] for job, item in row] for row in tile.rows]
-        return self._runners[tile.graph].run(tile_tensors(items, self._layout))[OUTPUT]
+        inputs = tile_tensors(items, self._layout)
+        if self._word_table is not None:
+            inputs[WORD_VECTORS] = self._word_table.take(inputs["token_ids"], axis=0)
+        return self._runners[tile.graph].run(inputs)[OUTPUT]
 
     def _drop_cancelled(self) -> None:
         while True:

@@ -3,18 +3,20 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from slipway.wire import Tensors
 from slipway_backend.manifest import Record
 from slipway_backend.text.tokenizing import Item
 
 # Attention kernels work on 16 tokens at a time; other widths take a slower path.
 _WIDTH_STEP = 16
+_SIZE_STEP = 64
 # A tile's cost, in tokens: each run has a fixed part, and attention makes a token in a row this
 # wide cost double.
-_RUN_COST = 48
+_RUN_COST = 64
 _DOUBLING_WIDTH = 900
 # Rows are tried at the lead's width and up to this one, where more texts can fill the gaps.
 _WIDEST_TRIED = 128
@@ -50,7 +52,7 @@ def choose_rows(lengths: Sequence[int], lead: int, budget: int, layout: Layout) 
             cost = (
                 _RUN_COST + len(rows) * real_width * (1 + real_width / _DOUBLING_WIDTH)
             ) / tokens
-            if cost < best_cost:
+            if cost < best_cost and _is_usual_shape(len(rows), real_width):
                 best, best_cost = rows[:], cost
             if (len(rows) + 1) * real_width > budget:
                 break
@@ -74,14 +76,19 @@ def _fill_rows(
         position = bisect_right(left, width) - 1
 
 
+def _is_usual_shape(rows: int, width: int) -> bool:
+    """OpenVINO keeps about 2 MB of kernels for each tile size that it meets."""
+    return rows == 1 or rows * width % _SIZE_STEP == 0
+
+
 def padded_width(tokens: int, layout: Layout) -> int:
     """Few widths, since engines compile and keep kernels for each shape that they meet."""
     step = max(_WIDTH_STEP, 1 << max(0, (tokens - 1).bit_length() - 4))
     return min(-(-tokens // step) * step, layout.max_width)
 
 
-def tile_tensors(rows: Sequence[Sequence[Item]], layout: Layout) -> Tensors:
-    """The graph's inputs. Its output has one row for each text, in the order given here.
+def tile_tensors(rows: Sequence[Sequence[Item]], layout: Layout) -> dict[str, NDArray[Any]]:
+    """The graph's inputs. Its output starts with one row for each text, in the order given.
 
     `token_ids`, `token_types`, `positions` and `segments` are [rows, width]. A segment numbers a
     row's texts from 1, with 0 for padding. `spans` is [texts, 3]: each text's first token, first
@@ -106,6 +113,8 @@ def tile_tensors(rows: Sequence[Sequence[Item]], layout: Layout) -> Tensors:
                 positions[start:end] = np.arange(end - start)
             spans.append((start, start + item.unpooled_tokens, end))
             start = end
+    # The number of texts is part of the shape too, so it is padded to a power of four.
+    spans += spans[:1] * (4 ** math.ceil(math.log(len(spans), 4)) - len(spans))
     names = ("token_ids", "token_types", "positions", "segments")
     tensors = dict(zip(names, tokens.reshape(4, len(rows), width), strict=True))
     return {**tensors, "spans": np.array(spans, np.int32)}

@@ -11,8 +11,13 @@ from slipway.wire import Floats, Tensors
 from slipway_backend.text.packing import Layout, choose_rows
 from slipway_backend.text.tokenizing import Item
 
-# Large enough for products to run at full speed, small enough for activations to stay in cache.
+MAIN_GRAPH = "encoder"
+# With int8, some texts run on the unquantised graph (see routing).
+EXACT_GRAPH = "exact_encoder"
+# Large enough to bury a run's fixed cost, small enough that an urgent request waits little.
 TILE_TOKENS = 1024
+# The exact graph has little work, and smaller tiles save the memory of its buffers and kernels.
+_TILE_TOKENS_BY_GRAPH = {MAIN_GRAPH: TILE_TOKENS, EXACT_GRAPH: 384}
 # Below this, a run's fixed cost outweighs sharing the work with an idle stream.
 _MIN_SHARE_TOKENS = 32
 # Gaps are filled from the most urgent requests that together hold this many tokens.
@@ -55,7 +60,8 @@ class Tile:
 class Scheduler:
     """Fair queueing over tokens: a job is due once its own size has been served since it came.
 
-    So a query overtakes a bulk request, and nothing is overtaken for ever.
+    So a query overtakes a bulk request, and nothing is overtaken for ever. Jobs of up to a tile
+    count alike, or each tiny one would jump the queue and run in a tiny tile.
     """
 
     def __init__(self, layout: Layout) -> None:
@@ -68,7 +74,7 @@ class Scheduler:
         job.waiting = sorted(range(len(job.items)), key=job.length)
         job.waiting_tokens = sum(map(job.length, job.waiting))
         job.unfinished = len(job.items)
-        job.due = self._served_tokens + job.waiting_tokens
+        job.due = self._served_tokens + max(job.waiting_tokens, TILE_TOKENS)
         self.waiting_tokens += job.waiting_tokens
         insort(self._jobs, job, key=lambda queued: queued.due)
 
@@ -99,8 +105,9 @@ class Scheduler:
             if job.graphs[index] == graph
         ]
         places.sort(key=_length)
-        share = max(_MIN_SHARE_TOKENS, -(-self.waiting_tokens // idle_streams))
-        budget = TILE_TOKENS if idle_streams == 1 else min(TILE_TOKENS, share)
+        budget = _TILE_TOKENS_BY_GRAPH[graph]
+        if idle_streams > 1:
+            budget = min(budget, max(_MIN_SHARE_TOKENS, self.waiting_tokens // idle_streams))
         chosen = choose_rows(list(map(_length, places)), places.index(lead), budget, self._layout)
         rows = [[places[index] for index in row] for row in chosen]
         for row in rows:

@@ -11,12 +11,13 @@ from slipway.errors import Overloaded
 from slipway.wire import QUEUE_FULL, Floats, Request, Tensors
 from slipway_backend.manifest import Record
 from slipway_backend.tasks import Cancelled, Resources
-from slipway_backend.text.batcher import EXACT_GRAPH, MAIN_GRAPH, Batcher
+from slipway_backend.text.batcher import Batcher
 from slipway_backend.text.packing import Layout
-from slipway_backend.text.scheduler import Job
+from slipway_backend.text.routing import needs_exact_graph
+from slipway_backend.text.scheduler import EXACT_GRAPH, MAIN_GRAPH, Job
 from slipway_backend.text.tokenizing import Item, Tokenizer, TokenizerSettings
 
-SHORT_TOKENS = 16
+_WARM_UP_TOKENS = 32
 
 
 class EncoderSettings(Record):
@@ -66,18 +67,11 @@ class TextTask(ABC, Generic[S]):
         return job.answer
 
     def _graph_for(self, item: Item) -> str:
-        """Rounding hurts most where few tokens are averaged, and where a text spells out special
-        tokens, which draw attention and have outsized activations. Both are a small share of work.
-        """
-        if self._has_exact_graph and (
-            len(item.token_ids) < SHORT_TOKENS or item.spells_special_tokens
-        ):
-            return EXACT_GRAPH
-        return MAIN_GRAPH
+        return EXACT_GRAPH if self._has_exact_graph and needs_exact_graph(item) else MAIN_GRAPH
 
     def _warm_up(self, graphs: Iterable[str], streams: int) -> None:
         """Engines lay out their weights on a first run, which no caller should wait for."""
-        length = min(2 * SHORT_TOKENS, self.settings.tokenizer.max_tokens)
+        length = min(_WARM_UP_TOKENS, self.settings.tokenizer.max_tokens)
         items = [Item([0] * length, [0] * length)] * (4 * streams)
         for graph in graphs:
             self._queue(items, [graph] * len(items), lambda: False).result()

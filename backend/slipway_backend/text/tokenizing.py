@@ -83,7 +83,7 @@ class Tokenizer:
         ]
 
     def _cut_pair(self, pair: Sequence[str]) -> tokenizers.Encoding:
-        """Left to itself, `tokenizers` pairs every cut-off piece of one text with each of the other.
+        """By itself, `tokenizers` pairs every cut-off piece of one text with each of the other.
 
         Cutting both nearly to size first gives the same tokens in linear time.
         """
@@ -96,7 +96,7 @@ class Tokenizer:
             for length in (size + 1, size):  # each cut forgets the pieces of the one before
                 part.truncate(length, direction=self._settings.truncation_side)
         self._set_truncation(True)
-        return self._tokenizer.post_process(*parts)
+        return self._tokenizer.post_process(parts[0], parts[1])
 
     def _set_truncation(self, enabled: bool) -> None:
         if enabled:

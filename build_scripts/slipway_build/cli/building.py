@@ -78,7 +78,8 @@ def _recipe_for(
             fields |= stored.model_dump(include={"revision", "streams", "queue_tokens"})
         elif not name:
             raise SlipwayError(
-                f"{file} builds {stored.source}. Pass --name {model} to replace it, or another name."
+                f"{file} builds {stored.source}. "
+                f"Pass --name {model} to replace it, or another name."
             )
     return model, Recipe.parse(fields | given, "Options")
 
@@ -127,7 +128,8 @@ def _print_report(name: str, folder: Path) -> None:
     deployment, served = manifest.deployment, manifest.served_verdict
     revision = f" at {manifest.revision[:12]}" if manifest.revision else ""
     click.echo(
-        f"{name}, version {folder.name}: {deployment.task} on {deployment.engine} {deployment.precision}"
+        f"{name}, version {folder.name}: "
+        f"{deployment.task} on {deployment.engine} {deployment.precision}"
     )
     click.echo(f"Source:    {manifest.source}{revision} ({manifest.graph} graph)")
     click.echo(f"Reference: {manifest.reference} in fp32")

@@ -127,7 +127,8 @@ def load(
         click.echo(f"{name}: {users} users for {outcome.seconds:.1f} s")
         click.echo(f"Answered:   {outcome.answered:,} requests")
         click.echo(
-            f"Throughput: {outcome.requests_per_second:,.1f} requests/s, {outcome.items_per_second:,.1f} items/s"
+            f"Throughput: {outcome.requests_per_second:,.1f} requests/s, "
+            f"{outcome.items_per_second:,.1f} items/s"
         )
         click.echo(f"Latency:    {latency or '-'}")
         click.echo(f"In flight:  {outcome.mean_in_flight:.1f} requests on average")

@@ -8,6 +8,7 @@ from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 import torch
 
 from slipway.errors import SlipwayError
@@ -22,13 +23,9 @@ def weights_file(graph: str) -> str:
 
 
 def export(
-    module: torch.nn.Module,
-    example: Any,
-    axes: Mapping[str, Mapping[int, str]],
-    output: str,
-    file: Path,
-) -> None:
-    """`module` takes one named tuple of tensors, like `example`; `axes` names their dynamic axes."""
+    module: torch.nn.Module, example: Any, axes: Mapping[str, Mapping[int, str]], output: str
+) -> ir.Model:
+    """`module` takes one named tuple, like `example`; `axes` names its tensors' dynamic axes."""
     dynamic = type(example)(
         *(dict.fromkeys(axes[name], torch.export.Dim.DYNAMIC) for name in example._fields)
     )
@@ -63,4 +60,8 @@ def export(
     )
     for node in model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    program.save(file, external_data=True)
+    return model
+
+
+def save(model: ir.Model, file: Path) -> None:
+    ir.save(model, file, external_data=weights_file(file.name))

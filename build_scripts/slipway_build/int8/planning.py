@@ -5,6 +5,7 @@ estimate of what each form would cost. That orders the layers; real runs then de
 the order to go.
 """
 
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,6 +33,8 @@ _TRACE_BYTES = 3 << 30
 _TOKEN_RANGE = (3072, 12288)
 # Every third feed is kept out of fitting, to judge the forms on.
 _HELD_OUT = 3
+# The share of held-out answers, worst first, whose mean error must be within the budget.
+_TAIL = 0.2
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ def token_budget(module: nn.Module) -> int:
 
 def plan(module: nn.Module, feeds: Sequence[Any], distance: Distance) -> Plan:
     """Forms that keep `distance` at 1 or below on held-out feeds. Each feed is one answer's."""
+    if len(feeds) < _HELD_OUT:
+        return {}
     traces = _trace(module, feeds)
     with torch.no_grad():
         upgrades = [up for layer in list(traces) for up in _upgrades(layer, traces.pop(layer))]
@@ -70,10 +75,11 @@ def plan(module: nn.Module, feeds: Sequence[Any], distance: Distance) -> Plan:
 
         def is_over_budget(count: int) -> bool:
             with _simulating(first(count)):
-                errors = (
-                    distance(module(f), w).max() for f, w in zip(held_out, wanted, strict=True)
+                errors = torch.cat(
+                    [distance(module(feed), w) for feed, w in zip(held_out, wanted, strict=True)]
                 )
-                return not all(error <= 1 for error in errors)
+            # Steadier from one calibration to the next than the single worst.
+            return not errors.topk(math.ceil(len(errors) * _TAIL)).values.mean() <= 1
 
         return first(bisect_left(range(1, len(upgrades) + 1), True, key=is_over_budget))
 

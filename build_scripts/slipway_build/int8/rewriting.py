@@ -14,7 +14,7 @@ from slipway_build.int8.rounding import Form
 
 
 def rewrite(graph: Path, plan: Plan, target: Path) -> int:
-    """Write `target` beside `graph`, sharing its unchanged weights. Returns the products changed."""
+    """Write `target` beside `graph`, sharing its unchanged weights. Counts the changes."""
     model = onnx.load(graph, load_external_data=False)
     editor = _Editor(model.graph, graph.parent)
     # The exporter renames a weight as it transposes it, so layers are found by their values.

@@ -4,53 +4,49 @@ import random
 from collections.abc import Iterator, Sequence
 from itertools import chain, cycle, islice
 
-from slipway_backend.text.task import SHORT_TOKENS
+from slipway_backend.text.routing import MIN_TOKENS, needs_exact_graph
 from slipway_backend.text.tokenizing import Item
 
 _MAX_TOKENS = 512
+_MAX_TRIES = 4000
 
 
 def items(
     samples: Sequence[Item], vocabulary: Sequence[int], max_tokens: int, budget: int
 ) -> list[Item]:
-    """About `budget` tokens. `vocabulary` is the ids that are not special."""
-    chosen, total = [], 0
-    for item in _endless(samples, vocabulary, min(max_tokens, _MAX_TOKENS, budget // 16)):
-        chosen.append(item)
-        total += len(item.token_ids)
-        if total >= budget:
-            return chosen
-    raise AssertionError
+    """About `budget` tokens that would run in int8. `vocabulary` has no special ids."""
+    longest = min(max_tokens, _MAX_TOKENS, budget // 16)
+    chosen = []
+    for item in islice(_endless(samples, vocabulary, longest), _MAX_TRIES):
+        if len(item.token_ids) <= longest and not needs_exact_graph(item):
+            chosen.append(item)
+            budget -= len(item.token_ids)
+        if budget <= 0:
+            break
+    return chosen
 
 
 def _endless(samples: Sequence[Item], vocabulary: Sequence[int], longest: int) -> Iterator[Item]:
     rng = random.Random(0)
     ordinary = set(vocabulary)
-    # Shorter ones never reach the int8 graph.
-    long_enough = [item for item in samples if SHORT_TOKENS <= len(item.token_ids) <= longest]
-    rng.shuffle(long_enough)
+    unused = rng.sample(samples, len(samples))
     bodies = [[token for token in item.token_ids if token in ordinary] for item in samples]
-    bodies = [body for body in bodies if body] or [[vocabulary[0]]]
+    bodies = [body for body in bodies if body] or [list(vocabulary)]
+    frames = sorted(samples, key=lambda item: len(item.token_ids))[: 1 + len(samples) // 4]
 
     def made_of(tokens: Iterator[int], length: int) -> Item:
-        """In a sample's frame of special tokens, so that a pair stays a pair."""
-        frame = rng.choice(samples)
-        body = list(islice(tokens, max(1, length - len(frame.token_ids))))
-        ids = [next(tokens) if token in ordinary else token for token in frame.token_ids]
-        at, types = len(ids) - 1, frame.token_types
-        return Item(
-            [*ids[:at], *body, *ids[at:]], [*types[:at], *types[at:] * len(body), *types[at:]]
-        )
+        """In the special tokens of a short sample, so that a pair stays a pair."""
+        frame = rng.choice(frames)
+        *ids, last = (next(tokens) if token in ordinary else token for token in frame.token_ids)
+        more = list(islice(tokens, max(0, length - len(frame.token_ids))))
+        return Item([*ids, *more, last], frame.token_types + frame.token_types[-1:] * len(more))
 
-    samples = sorted(samples, key=lambda item: len(item.token_ids))[: max(1, len(samples) // 4)]
     while True:
-        for _ in range(min(2, len(long_enough))):
-            yield long_enough.pop()
-        length = round(SHORT_TOKENS * (longest / SHORT_TOKENS) ** rng.random())
+        yield from (unused.pop() for _ in range(min(4, len(unused))))
+        length = round(MIN_TOKENS * (longest / MIN_TOKENS) ** rng.random())
         # Rare words widen the ranges.
         yield made_of(iter(lambda: rng.choice(vocabulary), None), length)
-        # In repetitive text, like a table's rules, rounding errors add up instead of cancelling.
-        body = rng.choice(bodies)
-        yield made_of(cycle(rng.choices(body, k=rng.randint(2, 24))), length)
+        # In repetitive text, rounding errors add up instead of cancelling.
+        yield made_of(cycle(rng.choices(rng.choice(bodies), k=rng.randint(8, 32))), length)
         # Long texts reach the late positions.
         yield made_of(chain.from_iterable(iter(lambda: rng.choice(bodies), None)), length)

@@ -1,45 +1,39 @@
 """What every text checkpoint does in a build, whatever its head."""
 
-import logging
-import warnings
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from slipway.errors import SlipwayError
 from slipway_backend.manifest import Precision
 from slipway_backend.text import batcher
 from slipway_backend.text.packing import Layout, tile_tensors
+from slipway_backend.text.scheduler import EXACT_GRAPH, MAIN_GRAPH
 from slipway_backend.text.tokenizing import TOKENIZER_FILE, Item, TokenizerSettings
 from slipway_build.gate import Probe
+from slipway_build.graphs import word_table
 from slipway_build.graphs.encoder import Tile, family_of
-from slipway_build.graphs.export import export, weights_file
+from slipway_build.graphs.export import export, save, weights_file
 from slipway_build.int8 import planning
 from slipway_build.int8.rewriting import rewrite
 from slipway_build.progress import step
 from slipway_build.recipe import Recipe
 from slipway_build.source import Source
 from slipway_build.tasks import Arguments, Sample, Variant
-from slipway_build.text import calibration
+from slipway_build.text import calibration, loading
 from slipway_build.text.samples import text_calls
-
-# Eager attention exports as plain products, which the engines know how to fuse.
-MODEL_OPTIONS: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager"}
 
 _GRAPH = "encoder.onnx"
 _INT8_GRAPH = "encoder.int8.onnx"
 _AXES = {**dict.fromkeys(Tile._fields, {0: "rows", 1: "width"}), "spans": {0: "texts"}}  # noqa: RUF024
 _DEFAULT_QUEUE_TOKENS = 1 << 17
-# Tokenizers with no stated limit report a huge one.
-_NO_LIMIT = 1 << 20
 _TEXTS_ALONE = 6
 # The rest is left for bf16 around the products, and for inputs harder than calibration's.
-_INT8_SHARE_OF_LIMIT = 0.75
+_INT8_SHARE_OF_LIMIT = 0.5
 # Items times parameters in a candidate's timing: 256 texts for a model of MiniLM's size.
 _WORKLOAD = 256 * 11_000_000
 
@@ -55,9 +49,9 @@ class TextCheckpoint(ABC):
             raise SlipwayError(f"{source.label} has no tokenizer that `tokenizers` can run.")
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise SlipwayError(f"{source.label} lacks its tokenizer's vocabulary (tokenizer.json).")
-        _check_weights(source, model, self.unused_weights)
+        loading.check_weights(source, model, self.unused_weights)
         self.model, self.tokenizer = model, tokenizer
-        self.max_tokens = _max_tokens(source, recipe, model, tokenizer)
+        self.max_tokens = loading.max_tokens(source, recipe, model, tokenizer)
         tokenizer.model_max_length = self.max_tokens  # so the reference truncates as we do
         self._limit = recipe.tolerance or self.default_limit
         self._queue_tokens = recipe.queue_tokens or _DEFAULT_QUEUE_TOKENS
@@ -147,16 +141,21 @@ class TextCheckpoint(ABC):
     ) -> dict[Precision, Variant]:
         (folder / TOKENIZER_FILE).write_text(self.tokenizer.backend_tokenizer.to_str(), "utf-8")
         with step(f"Exporting the {self.graph} graph"):
-            export(self.module(), self._example(), _AXES, batcher.OUTPUT, folder / _GRAPH)
-        files = [TOKENIZER_FILE, _GRAPH, weights_file(_GRAPH)]
-        plain = {batcher.MAIN_GRAPH: _GRAPH}
-        variants = {p: Variant(plain, plain, files) for p in precisions if p != "int8"}
+            model = export(self.module(), self._example(), _AXES, batcher.OUTPUT)
+            table = folder / batcher.WORD_TABLE_FILE
+            is_lifted = word_table.lift(model.graph, "token_ids", batcher.WORD_VECTORS, table)
+            save(model, folder / _GRAPH)
+        files = [TOKENIZER_FILE, _GRAPH, weights_file(_GRAPH), *([table.name] if is_lifted else [])]
+        plain = {MAIN_GRAPH: _GRAPH}
+        variants: dict[Precision, Variant] = {
+            p: Variant(plain, plain, files) for p in precisions if p != "int8"
+        }
         if "int8" in precisions:
             with step("Calibrating int8"):
                 plan = self._plan_int8(samples)
                 is_quantized = plan and rewrite(folder / _GRAPH, plan, folder / _INT8_GRAPH)
             if is_quantized:
-                graphs = {batcher.MAIN_GRAPH: _INT8_GRAPH, batcher.EXACT_GRAPH: _GRAPH}
+                graphs = {MAIN_GRAPH: _INT8_GRAPH, EXACT_GRAPH: _GRAPH}
                 variants["int8"] = Variant(
                     graphs, plain, [*files, _INT8_GRAPH, weights_file(_INT8_GRAPH)]
                 )
@@ -181,7 +180,7 @@ class TextCheckpoint(ABC):
         return Item(ids, encoded.get("token_type_ids") or [0] * len(ids))
 
     def _tile(self, rows: list[list[Item]], exact_width: int | None = None) -> Tile:
-        layout = self._layout.model_copy(update={"max_width": exact_width or _NO_LIMIT})
+        layout = self._layout.model_copy(update={"max_width": exact_width or sys.maxsize})
         return Tile(**{name: torch.tensor(a) for name, a in tile_tensors(rows, layout).items()})
 
     def _example(self) -> Tile:
@@ -189,56 +188,3 @@ class TextCheckpoint(ABC):
         return self._tile(
             [[long], [short, short]] if self._layout.packed else [[long], [short], [short]]
         )
-
-
-@contextmanager
-def loading(source: Source) -> Iterator[None]:
-    """Quiet the makers' libraries, and report whatever they raise as the checkpoint's fault."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    logging.getLogger("sentence_transformers").setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    except SlipwayError:
-        raise
-    except Exception as error:
-        cause = " ".join(str(error).split())
-        if "trust_remote_code" in cause or "weights_only" in cause.lower().replace(" ", "_"):
-            cause = (
-                "it would run code of its own, or is damaged. Slipway runs no checkpoint's code."
-            )
-        raise SlipwayError(f"Cannot load {source.label}: {cause:.500}") from error
-
-
-def _check_weights(source: Source, model: Any, unused: tuple[str, ...]) -> None:
-    """`transformers` fills a missing weight with noise, and the reference would share it."""
-    with loading(source):
-        folder = source.folder / source.module_folders()[0]
-        _, report = type(model).from_pretrained(
-            folder, config=model.config, output_loading_info=True
-        )
-    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
-        raise SlipwayError(
-            f"{source.label} lacks {len(missing)} of the weights that this task needs, such as "
-            f"{missing[0]}. It is incomplete, or was trained for another task."
-        )
-
-
-def _max_tokens(source: Source, recipe: Recipe, model: Any, tokenizer: Any) -> int:
-    limit: int = tokenizer.model_max_length
-    if (positions := getattr(model.config, "max_position_embeddings", -1)) > 0:
-        # RoBERTa and its kin keep their first positions for padding.
-        table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-        padding = getattr(table, "padding_idx", None)
-        limit = min(limit, positions - (0 if padding is None else padding + 1))
-    if recipe.max_tokens is None:
-        if limit >= _NO_LIMIT:
-            raise SlipwayError(f"{source.label} states no length limit. Pass --max-tokens.")
-        return limit
-    if recipe.max_tokens > limit:
-        raise SlipwayError(
-            f"max_tokens is {recipe.max_tokens}; this checkpoint's limit is {limit}."
-        )
-    return recipe.max_tokens

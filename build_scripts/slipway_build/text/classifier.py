@@ -12,7 +12,8 @@ from slipway_build.int8.planning import Distance
 from slipway_build.recipe import Recipe
 from slipway_build.source import Source
 from slipway_build.tasks import Arguments, classify
-from slipway_build.text.checkpoint import MODEL_OPTIONS, TextCheckpoint, loading
+from slipway_build.text.checkpoint import TextCheckpoint
+from slipway_build.text.loading import MODEL_OPTIONS, loading
 
 
 class Classifier(TextCheckpoint):

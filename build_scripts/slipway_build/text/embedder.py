@@ -16,7 +16,8 @@ from slipway_build.recipe import Recipe
 from slipway_build.source import Source
 from slipway_build.tasks import Arguments, embed
 from slipway_build.text import detect
-from slipway_build.text.checkpoint import MODEL_OPTIONS, TextCheckpoint, loading
+from slipway_build.text.checkpoint import TextCheckpoint
+from slipway_build.text.loading import MODEL_OPTIONS, loading
 
 _AFTER_POOLING = (modules.Dense, modules.Dropout, modules.LayerNorm, modules.Normalize)
 _TEXTS_A_PROMPT = 24
@@ -47,8 +48,9 @@ class Embedder(TextCheckpoint):
                 f"{source.label} has the modules {found}. Slipway serves a Transformer, then "
                 f"Pooling, then any of {later}."
             )
-        self._pooling, *self._later = rest
-        self._size = self._library.get_embedding_dimension()
+        self._pooling: Any = rest[0]
+        self._later = rest[1:]
+        self._size: Any = self._library.get_embedding_dimension()
         super().__init__(source, recipe, encoder.auto_model, encoder.tokenizer)
 
     def module(self) -> torch.nn.Module:

@@ -16,7 +16,8 @@ from slipway_build.source import Source
 from slipway_build.tasks import Arguments, rerank
 from slipway_build.tasks.rerank import Expected, Search
 from slipway_build.text import detect
-from slipway_build.text.checkpoint import MODEL_OPTIONS, TextCheckpoint, loading
+from slipway_build.text.checkpoint import TextCheckpoint
+from slipway_build.text.loading import MODEL_OPTIONS, loading
 
 _TIMED_DOCUMENTS = 32
 

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PEERS := benchmarks/.work/peers
+PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
+
+.PHONY: setup demo test check bench clean
+
+setup: .venv/installed
+
+demo: setup
+	$(BIN)/slipway build --name minilm
+	$(BIN)/python examples/semantic_search.py
+
+test: check
+	$(BIN)/pytest
+
+check: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup $(PEERS)/installed
+	$(BIN)/python benchmarks/embed.py --peer-python $(PEERS)/bin/python $(ARGS)
+
+clean:
+	rm -rf .venv benchmarks/.work
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; (3, 10) <= sys.version_info[:2] <= (3, 12) or sys.exit("Slipway needs Python 3.10 to 3.12. Try: make PYTHON=python3.12 $(MAKECMDGOALS)")'
+	$(PYTHON) -m venv .venv
+	@echo "Installing PyTorch, Triton and the engines into .venv. This takes a few minutes."
+	$(BIN)/python $(PIP_INSTALL) --editable '.[dev]'
+	@touch $@
+
+$(PEERS)/installed: constraints.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python $(PIP_INSTALL) sentence-transformers onnxscript onnxruntime openvino
+	@touch $@
