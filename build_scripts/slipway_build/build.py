@@ -147,6 +147,7 @@ def _make(plan: Plan, work: Path) -> Path:
         # The user's samples may be private, so only probes from ours go into the repository.
         stored_probes = checkpoint.probes(bundled.gate, "bundled samples")
         probes = stored_probes + (checkpoint.probes(own.gate, "your samples") if own else [])
+        gate.check_reference(probes)
     graphs = work / "graphs"
     graphs.mkdir()
     calibration = (own.calibration if own else []) + bundled.calibration
@@ -240,5 +241,4 @@ def _check_served(
             "Nothing was published."
         )
     (model / "1").rename(built)
-    shutil.rmtree(built / "__pycache__", ignore_errors=True)
     manifest.model_copy(update={"served_verdict": verdict}).write(built)

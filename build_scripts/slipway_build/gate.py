@@ -56,6 +56,16 @@ def run(
     )
 
 
+def check_reference(probes: Iterable[Probe]) -> None:
+    for probe in probes:
+        try:
+            json.dumps(probe.expected, allow_nan=False)
+        except ValueError:
+            raise SlipwayError(
+                f"The checkpoint is corrupt: its own answer for {probe.label} is not finite."
+            ) from None
+
+
 def write(file: Path, probes: Iterable[Probe]) -> None:
     file.write_text(json.dumps([probe.model_dump() for probe in probes]), encoding="utf-8")
 

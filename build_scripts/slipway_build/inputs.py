@@ -74,6 +74,8 @@ def _lines(path: Path, name: str) -> Iterator[tuple[int, str]]:
                     f"{name} line {number} is over {_MAX_LINE_CHARACTERS:,} characters long."
                 )
             _check_utf8(line, f"{name} line {number}")
+            if number == 1 and 3 * line.count("\0") >= len(line):
+                raise SlipwayError(f"{name} line 1 looks like UTF-16. Save the file as UTF-8.")
             yield number, line.removesuffix("\n")
 
 

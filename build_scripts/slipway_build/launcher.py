@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,7 +53,6 @@ def serve(
     port: int = 0,
     http_port: int | None = None,
     on_log: Callable[[str], None] = lambda line: None,
-    extra_arguments: Sequence[str] = (),
 ) -> Iterator[Server]:
     """Yield a server whose models are ready. Port 0 takes any free port."""
     _check_repository(Repository(repository))
@@ -63,20 +62,20 @@ def serve(
         port = free_port(port, "--port")
         if http_port is not None and free_port(http_port, "--http-port") == port:
             raise SlipwayError(f"gRPC and HTTP cannot share port {port}. Pass another --http-port.")
-        # A model's process can open only ASCII paths, whatever the locale.
-        (scratch / "models").symlink_to(repository.resolve())
+        _link_models(Repository(repository), scratch / "models")
         command = [*triton.command, *_arguments(scratch / "models", port, http_port)]
         env = {**triton.env, SHARE_VARIABLE: str(scratch / "cores")}
-        process = processes.spawn([*command, *extra_arguments], subprocess.PIPE, env)
-        server = Server(f"{HOST}:{port}", triton.embedded, process, deque(maxlen=500))
-        reader = threading.Thread(target=_read_log, args=(server, on_log), daemon=True)
-        reader.start()
-        try:
-            _wait_ready(server, reader)
-            yield server
-        finally:
-            _stop(process)
-            reader.join(timeout=5)  # the log ends when the last model's process has
+        with processes.child(command, subprocess.PIPE, env) as process:
+            server = Server(f"{HOST}:{port}", triton.embedded, process, deque(maxlen=500))
+            reader = threading.Thread(target=_read_log, args=(server, on_log), daemon=True)
+            reader.start()
+            try:
+                _wait_ready(server, reader)
+                yield server
+            finally:
+                _stop(process)
+                # The log ends when the last model's process has freed its shared memory.
+                reader.join(timeout=5)
 
 
 def free_port(port: int = 0, flag: str = "--port") -> int:
@@ -96,6 +95,13 @@ def _check_repository(repository: Repository) -> None:
     if not repository.models():
         remedy = "slipway build" if repository.recipes() else "slipway build SOURCE"
         raise SlipwayError(f"{repository.root} has no built models. Run `{remedy}` first.")
+
+
+def _link_models(repository: Repository, links: Path) -> None:
+    """Triton would take a folder like .git for a model, and a model opens only ASCII paths."""
+    links.mkdir()
+    for name in repository.models():
+        (links / name).symlink_to(repository.root.resolve() / name)
 
 
 def _arguments(repository: Path, port: int, http_port: int | None) -> list[str]:
@@ -138,11 +144,8 @@ def _wait_ready(server: Server, reader: threading.Thread) -> None:
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    try:
-        process.terminate()
-        # Triton outstays its own timeout while a client holds a stream open.
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(_DRAIN_SECONDS + 2)
-    finally:
-        process.kill()
-        process.wait()
+    process.terminate()
+    # Triton outstays its own timeout while a client holds a stream open.
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_DRAIN_SECONDS + 2)
+    process.kill()

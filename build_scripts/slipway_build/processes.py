@@ -1,40 +1,48 @@
 """Child processes that cannot outlive this one."""
 
-import ctypes
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-_PR_SET_PDEATHSIG = 1
+# The shell becomes the command, and leaves a watcher on a pipe that only our death closes. The
+# watcher then ends the command, lets its children clean up, and ends the rest of the group:
+# a model's process that is still starting would otherwise wait for Triton for ever.
+_WATCHED = """
+exec 3<&0 </dev/null
+(read -r _ <&3; kill -KILL $$; sleep 3; kill -KILL 0) >/dev/null 2>&1 &
+exec "$@" 3<&-
+"""
 
 
-def spawn(
+@contextmanager
+def child(
     command: Sequence[str | Path],
     output: int | IO[bytes],
     env: Mapping[str, str],
     cwd: Path | None = None,
-) -> subprocess.Popen[bytes]:
-    """Start a child that Ctrl-C does not reach, and that dies when the calling thread ends."""
-    prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
-
-    def die_with_parent() -> None:
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:  # it died before the request took effect
-            os._exit(1)
-
-    return subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Run a command where Ctrl-C does not reach it. It and its children end with the block."""
+    process = subprocess.Popen(
+        ["/bin/sh", "-c", _WATCHED, "slipway-watcher", *command],
+        stdin=subprocess.PIPE,
         stdout=output,
         stderr=subprocess.STDOUT,
         env=env,
         cwd=cwd,
         start_new_session=True,
-        preexec_fn=die_with_parent,
     )
+    assert process.stdin
+    with process.stdin:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
 
 
 def describe_exit(code: int) -> str:

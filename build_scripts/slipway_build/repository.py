@@ -14,8 +14,9 @@ from slipway_backend import manifest
 from slipway_backend.manifest import Manifest
 from slipway_build import triton_config
 
-# Triton skips hidden folders. Being inside the repository, this one is a rename away from it.
-_STAGING = ".slipway-staging"
+# Staged files wait in the repository's root, a rename away from their places. Triton ignores files
+# there, but would try to load any folder, hidden or not.
+_STAGED = ".slipway-staged-"
 
 
 @dataclass(frozen=True)
@@ -64,21 +65,19 @@ class Repository:
         The config names the one version that is served, so replacing that file is the commit.
         Everything that needs disk space happens before it, out of Triton's sight.
         """
-        with self._staging() as staging:
+        with self._transaction() as transaction:
             self.check_replaceable(name)
             model, previous = self.root / name, self.current(name)
             version = str(max((int(folder.name) for folder in _versions(model)), default=0) + 1)
-            staged = staging / name
-            shutil.copytree(built, staged / version, copy_function=shutil.copyfile)
+            # The manifest first, since it marks the folder as ours.
+            for file in sorted(built.iterdir(), key=lambda file: file.name != manifest.FILE_NAME):
+                if file.is_file():
+                    shutil.copyfile(file, transaction.stage(model / version / file.name))
             config = triton_config.render(int(version), Manifest.read(built))
-            (staged / triton_config.FILE_NAME).write_text(config, encoding="utf-8")
-            if model.exists():
-                moves = [(staged / n, model / n) for n in (version, triton_config.FILE_NAME)]
-            else:
-                moves = [(staged, model)]
+            transaction.stage(model / triton_config.FILE_NAME).write_text(config, "utf-8")
             if recipe is not None:
-                moves.append(self._stage_recipe(staging, name, recipe))
-            _commit(staging, moves)
+                transaction.stage(self.recipe_file(name)).write_text(recipe, "utf-8")
+            transaction.commit()
             # The previous version stays, for the server that is still running it.
             for folder in _versions(model):
                 is_ours = (folder / manifest.FILE_NAME).exists()
@@ -89,44 +88,61 @@ class Repository:
     def write_recipe(self, name: str, recipe: str) -> None:
         file = self.recipe_file(name)
         if not file.exists() or file.read_text(encoding="utf-8-sig") != recipe:
-            with self._staging() as staging:
-                _commit(staging, [self._stage_recipe(staging, name, recipe)])
-
-    def _stage_recipe(self, staging: Path, name: str, recipe: str) -> tuple[Path, Path]:
-        staged = staging / self.recipe_file(name).name
-        staged.write_text(recipe, encoding="utf-8")
-        return staged, self.recipe_file(name)
+            with self._transaction() as transaction:
+                transaction.stage(file).write_text(recipe, "utf-8")
+                transaction.commit()
 
     @contextmanager
-    def _staging(self) -> Iterator[Path]:
+    def _transaction(self) -> Iterator["_Transaction"]:
         self.root.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            # Locking the folder itself leaves no file behind.
-            descriptor = os.open(self.root, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
+        # Locking the folder itself leaves no file behind.
+        with _opened(self.root) as descriptor:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            staging = self.root / _STAGING
-            shutil.rmtree(staging, ignore_errors=True)  # of a build that was killed
-            stack.callback(shutil.rmtree, staging, ignore_errors=True)
-            staging.mkdir()
-            yield staging
+            try:
+                yield _Transaction(self.root)
+            finally:
+                # Those of a build that was killed, too.
+                for leftover in self.root.glob(f"{_STAGED}*"):
+                    leftover.unlink()
+
+
+class _Transaction:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._staged: dict[Path, Path] = {}
+
+    def stage(self, target: Path) -> Path:
+        """Where to write the file that `commit` will move to `target`."""
+        self._staged[target] = self._root / f"{_STAGED}{len(self._staged)}"
+        return self._staged[target]
+
+    def commit(self) -> None:
+        # A power cut must not leave a published name on data that never reached the disk.
+        for staged in self._staged.values():
+            with _opened(staged) as descriptor:
+                os.fsync(descriptor)
+        with _uninterrupted(), ExitStack() as undo:
+            folders = {folder for target in self._staged for folder in target.parents}
+            for folder in sorted(folder for folder in folders if not folder.exists()):
+                folder.mkdir()
+                undo.callback(shutil.rmtree, folder)
+            for target, staged in self._staged.items():
+                staged.replace(target)
+                if target.name == triton_config.FILE_NAME:
+                    undo.pop_all()  # from here on the new version is the served one
 
 
 def _versions(model: Path) -> list[Path]:
     return [folder for folder in model.glob("*") if folder.name.isdecimal()]
 
 
-def _commit(staging: Path, moves: list[tuple[Path, Path]]) -> None:
-    # A power cut must not leave a published name on data that never reached the disk.
-    for path in staging.rglob("*"):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    with _uninterrupted():
-        for staged, target in moves:
-            staged.replace(target)
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager

@@ -32,16 +32,12 @@ def run(trial: Trial, scratch: Path) -> Candidate:
     result.unlink(missing_ok=True)
     command: list[str | Path] = [sys.executable, "-m", __name__, request, result]
     env = {**os.environ, "TOKENIZERS_PARALLELISM": "false"}
-    with log.open("wb") as output:
-        # Not in the user's folder, where a file could shadow a library.
-        child = processes.spawn(command, output, env, cwd=scratch)
-    try:
-        ended = processes.describe_exit(child.wait(_TIMEOUT_SECONDS))
-    except subprocess.TimeoutExpired:
-        ended = f"did not finish in {_TIMEOUT_SECONDS} s"
-    finally:
-        child.kill()
-        child.wait()
+    # Not in the user's folder, where a file could shadow a library.
+    with log.open("wb") as output, processes.child(command, output, env, scratch) as child:
+        try:
+            ended = processes.describe_exit(child.wait(_TIMEOUT_SECONDS))
+        except subprocess.TimeoutExpired:
+            ended = f"did not finish in {_TIMEOUT_SECONDS} s"
     if child.returncode == 0:
         return Candidate.model_validate_json(result.read_bytes())
     last_words = log.read_text(errors="replace").strip().splitlines()[-1:]

@@ -42,8 +42,9 @@ def load(graph: Path, precision: Precision, threads: Threads) -> "RequestRunner"
 
 class RequestRunner:
     def __init__(self, model: openvino.CompiledModel, streams: int) -> None:
-        self._inputs = [port.any_name for port in model.inputs]
-        self._outputs = [port.any_name for port in model.outputs]
+        # A port also takes on the names of the nodes that were folded into it.
+        self._inputs = [port.node.friendly_name for port in model.inputs]
+        self._outputs = [port.names for port in model.outputs]
         self._idle: SimpleQueue[openvino.InferRequest] = SimpleQueue()
         for _ in range(streams):
             self._idle.put(model.create_infer_request())
@@ -54,7 +55,8 @@ class RequestRunner:
             outputs = request.infer([inputs[name] for name in self._inputs], share_inputs=True)
         finally:
             self._idle.put(request)
-        return dict(zip(self._outputs, outputs.to_tuple(), strict=True))
+        arrays = zip(self._outputs, outputs.to_tuple(), strict=True)
+        return {name: array for names, array in arrays for name in names}
 
 
 def _has_bf16() -> bool:

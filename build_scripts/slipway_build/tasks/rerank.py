@@ -78,4 +78,4 @@ def _logits(scores: Sequence[float], is_probability: bool) -> NDArray[np.float64
     if not is_probability:
         return values
     values = values.clip(1e-6, 1 - 1e-6)  # nearer to 1 than this, fp32 cannot tell them apart
-    return np.log(values / (1 - values)).astype(np.float64)
+    return np.asarray(np.log(values / (1 - values)))

@@ -1,0 +1,72 @@
+"""Tiny random checkpoints, saved by the makers' libraries."""
+
+import string
+
+import torch
+import transformers
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from tokenizers import pre_tokenizers
+
+MAX_TOKENS = 96
+WIDTH = 32
+PROMPTS = {"query": "query: ", "document": "passage: "}
+
+transformers.logging.disable_progress_bar()
+
+
+def tokenizer(model_type):
+    if model_type in ("roberta", "xlm-roberta", "camembert", "mpnet", "modernbert"):
+        tokens = ["<s>", "<pad>", "</s>", "<unk>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+        vocabulary = {token: index for index, token in enumerate([*tokens, "<mask>"])}
+        return transformers.RobertaTokenizer(vocabulary, [], model_max_length=MAX_TOKENS)
+    characters = string.ascii_lowercase + string.digits + string.punctuation
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "word", *characters]
+    tokens += [f"##{character}" for character in characters]
+    kind = "DistilBertTokenizer" if model_type == "distilbert" else "BertTokenizer"
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    return getattr(transformers, kind)(vocabulary, model_max_length=MAX_TOKENS)
+
+
+def transformer(folder, model_type="bert", auto=transformers.AutoModel, seed=0, **settings):
+    words = tokenizer(model_type)
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        vocab_size=len(words),
+        pad_token_id=words.pad_token_id,
+        hidden_size=WIDTH,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        max_position_embeddings=MAX_TOKENS + 2,
+        **{"hidden_dim" if model_type == "distilbert" else "intermediate_size": 2 * WIDTH},
+        **settings,
+    )
+    torch.manual_seed(seed)
+    model = auto.from_config(config)
+    # Default weights give nearly the same answer for every text, which any graph would match.
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.12 * torch.randn_like(parameter))
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
+    return folder
+
+
+def embedder(
+    folder, model_type="bert", pooling="mean", later=(), include_prompt=True, seed=0, **settings
+):
+    encoder = modules.Transformer(str(transformer(folder, model_type, seed=seed)))
+    pool = modules.Pooling(WIDTH, pooling, include_prompt)
+    SentenceTransformer(modules=[encoder, pool, *later], **settings).save(
+        str(folder), create_model_card=False
+    )
+    return folder
+
+
+def classifier(folder, model_type="bert", labels=("no", "maybe", "sí"), **settings):
+    auto = transformers.AutoModelForSequenceClassification
+    return transformer(folder, model_type, auto, id2label=dict(enumerate(labels)), **settings)
+
+
+def ranker(folder, model_type="bert"):
+    return classifier(folder, model_type, labels=["relevance"])

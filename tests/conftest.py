@@ -1,0 +1,82 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+from sentence_transformers.sentence_transformer import modules
+
+import checkpoints
+from harness import QUICK
+from slipway import Client
+from slipway_build import launcher
+from slipway_build.cli import slipway as cli
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["SLIPWAY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def build():
+    """`slipway build` in this process, which saves importing PyTorch each time."""
+
+    def run(*arguments):
+        cli.main(["build", *map(str, arguments)], standalone_mode=False)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    later = [modules.Dense(checkpoints.WIDTH, 24), modules.Normalize()]
+    return {
+        "embed": checkpoints.embedder(
+            folder / "embed", later=later, prompts=checkpoints.PROMPTS, include_prompt=False
+        ),
+        "rerank": checkpoints.ranker(folder / "rerank"),
+        "classify": checkpoints.classifier(folder / "classify", "distilbert"),
+        "tags": checkpoints.classifier(
+            folder / "tags", "roberta", "abcde", problem_type="multi_label_classification"
+        ),
+    }
+
+
+@pytest.fixture(scope="session")
+def repository(tmp_path_factory, sources, build):
+    """Each task's model under the task's name, and the multi-label `tags`. Not to be changed."""
+    root = tmp_path_factory.mktemp("built") / "models"
+    for name, source in sources.items():
+        engine = "openvino" if name in ("embed", "tags") else "onnxruntime"
+        build(source, "--repo", root, *QUICK, "--engine", engine)
+    return root
+
+
+@pytest.fixture
+def own_repository(repository, sources, tmp_path):
+    """A copy that holds only `embed`."""
+    root = tmp_path / "models"
+    shutil.copytree(repository / "embed", root / "embed")
+    shutil.copy(repository / "embed.toml", root)
+    return root
+
+
+@pytest.fixture(scope="session")
+def http_port():
+    return launcher.free_port()
+
+
+@pytest.fixture(scope="session")
+def server(repository, http_port):
+    with launcher.serve(repository, http_port=http_port) as running:
+        yield running
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.address) as connected:
+        yield connected

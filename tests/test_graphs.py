@@ -1,0 +1,122 @@
+"""Every architecture, pooling and precision, on both engines, against the makers' libraries."""
+
+import os
+
+import onnx
+import pytest
+import transformers
+from sentence_transformers.sentence_transformer import modules
+
+import checkpoints
+from checkpoints import PROMPTS, WIDTH, classifier, embedder, ranker, transformer
+from harness import slipway
+from slipway_backend import cpu, engines
+from slipway_backend.manifest import Deployment, Manifest
+from slipway_build import gate, launcher, local, tasks
+from slipway_build.recipe import Recipe
+from slipway_build.repository import Repository
+from slipway_build.source import Source
+
+needs_int8 = pytest.mark.skipif(not cpu.has_int8(), reason="this CPU has no 8-bit products")
+
+EVERY_POOLING = modules.Pooling.POOLING_MODES
+CASES = {
+    "embed tuned bert": lambda at: embedder(at, pooling=EVERY_POOLING, prompts=PROMPTS),
+    "embed tuned roberta": lambda at: embedder(
+        at,
+        "roberta",
+        EVERY_POOLING,
+        include_prompt=False,
+        prompts=PROMPTS,
+        default_prompt_name="query",
+    ),
+    "embed tuned xlm-roberta": lambda at: embedder(
+        at,
+        "xlm-roberta",
+        "cls",
+        [modules.LayerNorm(WIDTH), modules.Dense(WIDTH, 20)],
+        truncate_dim=8,
+    ),
+    "embed tuned distilbert": lambda at: transformer(
+        at, "distilbert", transformers.AutoModelForMaskedLM
+    ),
+    "embed stock mpnet": lambda at: embedder(at, "mpnet"),
+    "embed stock modernbert": lambda at: embedder(at, "modernbert", "cls"),
+    "classify tuned bert": classifier,
+    "classify tuned camembert": lambda at: classifier(at, "camembert"),
+    "classify stock deberta-v2": lambda at: classifier(
+        at,
+        "deberta-v2",
+        relative_attention=True,
+        position_buckets=16,
+        pooler_hidden_size=WIDTH,
+        pos_att_type=["p2c", "c2p"],
+    ),
+    "rerank tuned xlm-roberta": lambda at: ranker(at, "xlm-roberta"),
+    "rerank stock electra": lambda at: ranker(at, "electra"),
+}
+
+
+def verdicts(folder, work, precision, tolerance=None):
+    """The checkpoint's task and graph, and the gate's verdict on each engine."""
+    source = Source("checkpoint", folder, None)
+    name = tasks.detect(source)
+    task = tasks.get(name)
+    samples = tasks.Samples.split(task.read_samples(task.BUNDLED_SAMPLES))
+    checkpoint = task.load(source, Recipe(source="checkpoint", tolerance=tolerance))
+    probes = checkpoint.probes(samples.gate[::4], "samples")
+    variant = checkpoint.export(work, {precision}, samples.calibration)[precision]
+    found = []
+    for engine in engines.ENGINES:
+        deployment = Deployment(
+            task=name,
+            engine=engine,
+            precision=precision,
+            graphs=variant.graphs,
+            f32_graphs=variant.f32_graphs,
+            settings=checkpoint.settings(),
+        )
+        with local.load(work, deployment) as caller:
+            found.append(gate.run(caller, "model", name, probes, tolerance))
+    return f"{name} {checkpoint.graph}", found
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_f32_matches_the_reference(case, tmp_path):
+    described, found = verdicts(CASES[case](tmp_path / "checkpoint"), tmp_path, "f32")
+    assert described == case
+    for verdict in found:
+        assert verdict.failure is None
+        assert verdict.error < (1e-8 if case.startswith("embed") else 2e-5)
+    model = onnx.load(tmp_path / "encoder.onnx", load_external_data=False)
+    assert model.ir_version <= 10
+    assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 21)]
+
+
+@needs_int8
+@pytest.mark.parametrize("case", ["embed stock mpnet", "rerank tuned xlm-roberta"])
+def test_int8_really_rounds_and_passes(case, tmp_path):
+    _, found = verdicts(CASES[case](tmp_path / "checkpoint"), tmp_path, "int8")
+    assert all(verdict.failure is None and verdict.error > 1e-6 for verdict in found)
+    nodes = onnx.load(tmp_path / "encoder.int8.onnx", load_external_data=False).graph.node
+    assert sum(node.op_type == "DequantizeLinear" for node in nodes) >= 6
+
+
+@pytest.mark.skipif("bf16" not in engines.get("openvino").precisions(), reason="no bf16 here")
+def test_a_cpu_without_the_precision_runs_in_f32(build, tmp_path):
+    root = tmp_path / "models"
+    build(checkpoints.embedder(tmp_path / "half"), "--repo", root, "--precision", "bf16")
+    assert Manifest.read(Repository(root).require("half")).served_verdict.error > 1e-7
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(os.environ, "ONEDNN_MAX_CPU_ISA", "AVX2")
+        with launcher.serve(root) as server:
+            verdict = slipway(
+                "verify", "half", "--repo", root, "--address", server.address, "--json"
+            )
+    assert gate.Verdict.model_validate_json(verdict.stdout).error < 1e-9
+
+
+def test_a_cpu_without_int8_runs_the_plain_graph(tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu, "features", set)
+    _, found = verdicts(embedder(tmp_path / "checkpoint"), tmp_path, "int8")
+    assert all(verdict.error < 1e-8 for verdict in found)
