@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -30,9 +31,12 @@ def test_no_process_is_left(own_repository, stop):
         with Client(ready_address(serve)) as client:
             assert [model.name for model in client.status()] == ["embed"]
         children = descendants(serve, at_least=3)
+        shared = {m.path for c in children for m in c.memory_maps() if "/dev/shm/" in m.path}
         serve.send_signal(stop)
         assert serve.wait() == (-stop if stop == signal.SIGKILL else 0)
         assert_all_end(children)
+    assert shared
+    assert not any(Path(region).exists() for region in shared)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])

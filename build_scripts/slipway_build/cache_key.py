@@ -49,8 +49,16 @@ def digest(file: Path) -> str:
 
 
 def device() -> str:
-    features = hashlib.sha256(" ".join(sorted(cpu.features())).encode()).hexdigest()[:8]
+    features = hashlib.sha256(
+        " ".join([*sorted(cpu.features()), *_precisions()]).encode()
+    ).hexdigest()[:8]
     return f"{cpu.name()}, {Threads.fit().cores} cores, features {features}"
+
+
+def _precisions() -> list[str]:
+    return [
+        precision for name in engines.installed() for precision in engines.get(name).precisions()
+    ]
 
 
 def _code() -> str:

@@ -111,6 +111,8 @@ def _arguments(repository: Path, port: int, http_port: int | None) -> list[str]:
     return [
         f"--model-repository={repository}",
         "--model-control-mode=none",
+        # Loading several at once can hang Triton 2.51, which forks while other threads load.
+        "--model-load-thread-count=1",
         "--disable-auto-complete-config",
         f"--exit-timeout-secs={_DRAIN_SECONDS}",
         f"--grpc-address={HOST}",
@@ -149,3 +151,4 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     with suppress(subprocess.TimeoutExpired):
         process.wait(_DRAIN_SECONDS + 2)
     process.kill()
+    process.wait()

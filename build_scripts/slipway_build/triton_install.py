@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -27,10 +26,33 @@ class Triton:
 
 def find(scratch: Path) -> Triton:
     """A `tritonserver` on the PATH, else the one in NVIDIA's wheel, set up under `scratch`."""
-    # The stub takes its packages from the first python3 on the PATH.
-    search_path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     if executable := shutil.which("tritonserver"):
-        return Triton([executable], {**os.environ, "PATH": search_path}, embedded=False)
+        return Triton([executable], _environment(), embedded=False)
+    root, stub, env = _embedded()
+    backend = scratch / "backends" / "python"
+    backend.mkdir(parents=True)
+    # The backend's library must be a copy and the stub a link, or each fails to find the other.
+    for file in filter(Path.is_file, (root / "backends" / "python").iterdir()):
+        shutil.copy(file, backend)
+    (backend / _STUB).symlink_to(stub)
+    command = [str(root / "bin" / "tritonserver"), f"--backend-directory={backend.parent}"]
+    return Triton(command, env, embedded=True)
+
+
+def check() -> None:
+    """Fail now if `find` would fail later."""
+    if not shutil.which("tritonserver"):
+        _embedded()
+
+
+def _environment() -> dict[str, str]:
+    # The stub takes its packages from the first python3 on the PATH.
+    search_path = [str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]
+    return {**os.environ, "PATH": os.pathsep.join(search_path)}
+
+
+def _embedded() -> tuple[Path, Path, dict[str, str]]:
+    """The wheel's server folder, its stub for this Python, and the environment that they need."""
     check_platform()
     root = _wheel_root()
     if int((numpy := metadata.version("numpy")).split(".")[0]) >= 2:
@@ -41,21 +63,10 @@ def find(scratch: Path) -> Triton:
     # LIBDIR is where this Python was built to live; a relocated one is under its base prefix.
     libraries = [sysconfig.get_config_var("LIBDIR"), f"{sys.base_prefix}/lib"]
     library_path = os.pathsep.join(filter(None, [*libraries, os.environ.get("LD_LIBRARY_PATH")]))
-    env = {**os.environ, "PATH": search_path, "LD_LIBRARY_PATH": library_path}
+    env = {**_environment(), "LD_LIBRARY_PATH": library_path}
     stub = root / "python_backend_stubs" / sysconfig.get_python_version() / _STUB
     check_libraries(stub, env)
-    backend = scratch / "backends" / "python"
-    # The backend's library must be a copy and the stub a link, or each fails to find the other.
-    shutil.copytree(root / "backends" / "python", backend)
-    (backend / _STUB).symlink_to(stub)
-    command = [str(root / "bin" / "tritonserver"), f"--backend-directory={backend.parent}"]
-    return Triton(command, env, embedded=True)
-
-
-def check() -> None:
-    """Fail now if `find` would fail later."""
-    with tempfile.TemporaryDirectory(prefix="slipway-check-") as scratch:
-        find(Path(scratch))
+    return root, stub, env
 
 
 def check_platform() -> None:

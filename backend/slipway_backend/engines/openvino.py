@@ -1,5 +1,6 @@
 """OpenVINO on the CPU."""
 
+import os
 import sys
 from pathlib import Path
 from queue import SimpleQueue
@@ -17,12 +18,15 @@ import openvino  # noqa: E402
 
 # Before a product with 8-bit weights, activations are quantised in groups of this many channels.
 _ACTIVATION_GROUP = 128
+_CAPS_WITHOUT_INT8 = {"SSE41", "AVX", "AVX2", "AVX512_CORE"}
+_CAPS_WITHOUT_BF16 = {*_CAPS_WITHOUT_INT8, "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE_VNNI"}
 
 _core = openvino.Core()
 
 
 def precisions() -> list[Precision]:
-    native: dict[Precision, bool] = {"f32": True, "bf16": _has_bf16(), "int8": cpu.has_int8()}
+    has_int8 = cpu.has_int8() and _isa_cap() not in _CAPS_WITHOUT_INT8
+    native: dict[Precision, bool] = {"f32": True, "bf16": _has_bf16(), "int8": has_int8}
     return [precision for precision in native if native[precision]]
 
 
@@ -60,4 +64,10 @@ class RequestRunner:
 
 
 def _has_bf16() -> bool:
-    return "BF16" in _core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    reported = "BF16" in _core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return reported and _isa_cap() not in _CAPS_WITHOUT_BF16
+
+
+def _isa_cap() -> str:
+    """OpenVINO's kernels obey this limit on the instruction set, but its capabilities do not."""
+    return os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper()

@@ -31,6 +31,7 @@ class Embedder(TextCheckpoint):
     def __init__(self, source: Source, recipe: Recipe) -> None:
         if (kind := detect.declared_kind(source)) not in (None, "SentenceTransformer"):
             raise SlipwayError(f"{source.label} is a {kind}, not a dense embedding model.")
+        source.config()  # for its clearer errors
         with loading(source):
             self._library: Any = sentence_transformers.SentenceTransformer(
                 str(source.folder), device="cpu", model_kwargs=dict(MODEL_OPTIONS)
