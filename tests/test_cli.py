@@ -26,10 +26,11 @@ def records(done):
 
 def test_arguments_files_and_standard_input_agree(client, tmp_path):
     (file := tmp_path / "texts.txt").write_text("\n".join(TEXTS), encoding="utf-8")
+    latin_locale = {**os.environ, "PYTHONIOENCODING": "latin-1"}
     for done in (
         slipway("embed", "embed", "--json", *TEXTS),
         slipway("embed", "embed", "--json", "--file", file),
-        slipway("embed", "embed", "--json", input="\n".join(TEXTS)),
+        slipway("embed", "embed", "--json", input="\n".join(TEXTS), env=latin_locale),
     ):
         assert [(r["index"], r["text"]) for r in records(done)] == list(enumerate(TEXTS))
         vectors = [record["embedding"] for record in records(done)]
@@ -124,6 +125,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("table.csv", b"text\none", r"\.csv files are not read"),
         ("rows.jsonl", b'{"text": "one"}\n{"text', "line 2 is not JSON"),
         ("rows.jsonl", b'{"body": "one"}', 'string under "text"; it has body'),
+        ("rows.jsonl", b'{"text": null}', 'string under "text"; it has null'),
         ("rows.jsonl", b"[" * 100_000, "line 1 is not JSON"),
     ],
     ids=lambda value: str(value)[:12],

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import threading
 import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -44,31 +45,46 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            self._start(request, request.get_response_sender())
+            self._start(request, _Reply(request.get_response_sender()))
 
     def finalize(self) -> None:
         self._model.close()
         self._responder.shutdown()
 
-    def _start(self, request: Any, sender: Any) -> None:
+    def _start(self, request: Any, reply: "_Reply") -> None:
         try:
             inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
             parsed = wire.Request(inputs, json.loads(request.parameters()))
-            answer = self._model.submit(parsed, sender.is_cancelled)
+            answer = self._model.submit(parsed, reply.is_cancelled)
         except Exception as error:
             answer = Future()
             answer.set_exception(error)
-        answer.add_done_callback(lambda done: self._responder.submit(_respond, sender, done))
+        answer.add_done_callback(lambda done: self._responder.submit(reply.send, done))
 
 
-def _respond(sender: Any, answer: Future[wire.Tensors]) -> None:
-    error = answer.exception()
-    if error is None:
-        tensors = [pb_utils.Tensor(name, array) for name, array in answer.result().items()]
-        response = pb_utils.InferenceResponse(output_tensors=tensors)
-    else:
-        response = pb_utils.InferenceResponse(error=_triton_error(error))
-    sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+class _Reply:
+    """A request's one response. Triton frees the sender's state once that has gone."""
+
+    def __init__(self, sender: Any) -> None:
+        self._sender = sender
+        self._lock = threading.Lock()
+
+    def is_cancelled(self) -> bool:
+        with self._lock:
+            return self._sender is not None and bool(self._sender.is_cancelled())
+
+    def send(self, answer: Future[wire.Tensors]) -> None:
+        with self._lock:
+            sender, self._sender = self._sender, None
+        try:
+            tensors = [pb_utils.Tensor(name, array) for name, array in answer.result().items()]
+            response = pb_utils.InferenceResponse(output_tensors=tensors)
+        except Exception as error:
+            response = pb_utils.InferenceResponse(error=_triton_error(error))
+        try:
+            sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        except pb_utils.TritonModelException as error:
+            pb_utils.Logger.log_error(f"Cannot send a response: {error}")
 
 
 def _triton_error(error: BaseException) -> Any:

@@ -31,19 +31,20 @@ class Row:
     def text(self, key: str = "text") -> str:
         value = self.fields.get(key)
         if not isinstance(value, str):
-            raise self._lacks(f'a string under "{key}"')
+            raise self._lacks("a string", key)
         return value
 
     def texts(self, key: str) -> list[str]:
         value = self.fields.get(key)
         if not isinstance(value, list) or not value or not all(isinstance(v, str) for v in value):
-            raise self._lacks(f'a list of strings under "{key}"')
+            raise self._lacks("a list of strings", key)
         return value
 
-    def _lacks(self, wanted: str) -> SlipwayError:
+    def _lacks(self, wanted: str, key: str) -> SlipwayError:
+        found = json.dumps(self.fields[key]) if key in self.fields else ", ".join(self.fields)
         return SlipwayError(
-            f"{self.place} must be a JSON Lines object with {wanted}; "
-            f"it has {', '.join(self.fields)[:200] or 'no keys'}."
+            f'{self.place} must be a JSON Lines object with {wanted} under "{key}"; '
+            f"it has {found[:200] or 'no keys'}."
         )
 
 

@@ -1,5 +1,6 @@
 """The `slipway` command. Commands import what they need as they run, so that calls start fast."""
 
+import io
 import os
 import signal
 import sys
@@ -27,6 +28,8 @@ def main() -> None:
         signal.signal(number, signal.default_int_handler)
     # gRPC logs each failed connection itself; we report it once.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # as input is, whatever the locale
     try:
         slipway(prog_name="slipway")
     except SlipwayError as error:
