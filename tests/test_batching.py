@@ -14,7 +14,8 @@ import checkpoints
 from slipway import SlipwayError
 from slipway.wire import Request
 from slipway_backend.cores import CoreShare, Threads
-from slipway_backend.tasks import Resources
+from slipway_backend.manifest import Manifest
+from slipway_backend.tasks import Resources, embed
 from slipway_backend.text.batcher import OUTPUT, Batcher
 from slipway_backend.text.packing import Layout, tile_tensors
 from slipway_backend.text.routing import needs_exact_graph
@@ -181,3 +182,21 @@ def test_models_together_never_pass_the_cores(tmp_path):
         for done in [pool.submit(stream, t, i) for t in models for i in range(t.streams)]:
             done.result()
     assert max(peaks) == 4
+
+
+def test_an_engines_first_run_is_alone(repository, tmp_path):
+    """Two first runs at once can deadlock inside pybind11."""
+    folder, starts, ends = repository / "embed" / "1", [], []
+
+    class Slow:
+        def run(self, inputs):
+            starts.append(time.monotonic())
+            time.sleep(0.05)
+            ends.append(time.monotonic())
+            return {OUTPUT: np.ones((len(inputs["spans"]), 24))}
+
+    settings = Manifest.read(folder).deployment.settings
+    embed.load(
+        Resources(folder, settings, {MAIN_GRAPH: Slow()}, Threads(2, 2, 1), tmp_path)
+    ).close()
+    assert starts[1] >= ends[0]

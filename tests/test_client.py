@@ -21,8 +21,10 @@ def test_a_server_that_is_down_is_named():
         with pytest.raises(Unavailable, match=r"not ready within 0\.2 s"):
             client.wait_ready(0.2)
 
+    made_outside_the_loop = AsyncClient(address, retries=0)
+
     async def run():
-        async with AsyncClient(address, retries=0) as client:
+        async with made_outside_the_loop as client:
             await client.embed("model", ["text"] * 2000)
 
     with pytest.raises(Unavailable, match=f"{address} is not available"):

@@ -5,7 +5,7 @@ import pytest
 
 from harness import QUICK, refusal, snapshot
 from slipway import Decision, Ranked, SlipwayError
-from slipway_build import launcher
+from slipway_build import gate, launcher
 from slipway_build.graphs import heads
 from slipway_build.tasks import Samples, classify, embed, rerank
 
@@ -52,3 +52,13 @@ def test_a_clear_order_must_hold_where_probabilities_are_saturated():
 def test_calibration_and_gate_share_no_sample():
     samples = Samples.split(["a", "a", "b", "c", "b", "d"])
     assert (samples.gate, samples.calibration) == (["a", "c"], ["b", "d"])
+
+
+def test_borderline_probes_are_less_sure_than_the_samples(repository):
+    probes = gate.read(repository / "classify" / "1" / gate.FILE_NAME)
+    (borderline,) = [probe for probe in probes if "borderline" in probe.label]
+
+    def doubt(probe):
+        return np.mean([max(p * (1 - p) for p in scores.values()) for scores in probe.expected])
+
+    assert doubt(borderline) > doubt(probes[0])

@@ -120,3 +120,8 @@ def test_a_cpu_without_int8_runs_the_plain_graph(tmp_path, monkeypatch):
     monkeypatch.setattr(cpu, "features", set)
     _, found = verdicts(embedder(tmp_path / "checkpoint"), tmp_path, "int8")
     assert all(verdict.error < 1e-8 for verdict in found)
+
+
+def test_a_checkpoint_without_prompts_offers_none(tmp_path):
+    source = Source("checkpoint", embedder(tmp_path), None)
+    assert tasks.get("embed").load(source, Recipe(source="checkpoint")).settings()["prompts"] == {}

@@ -111,8 +111,6 @@ def _arguments(repository: Path, port: int, http_port: int | None) -> list[str]:
     return [
         f"--model-repository={repository}",
         "--model-control-mode=none",
-        # Loading several at once can hang Triton 2.51, which forks while other threads load.
-        "--model-load-thread-count=1",
         "--disable-auto-complete-config",
         f"--exit-timeout-secs={_DRAIN_SECONDS}",
         f"--grpc-address={HOST}",

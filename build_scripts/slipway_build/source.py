@@ -100,11 +100,8 @@ def resolve(source: str, revision: str | None, repository: Path) -> Source:
 
 
 def _download(hub_id: str, revision: str | None) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    if not sys.stderr.isatty():
-        disable_progress_bars()
 
     def fetch(patterns: list[str], revision: str | None) -> Path:
         return Path(
@@ -114,6 +111,11 @@ def _download(hub_id: str, revision: str | None) -> Path:
         )
 
     try:
+        is_cached = isinstance(
+            try_to_load_from_cache(hub_id, "config.json", revision=revision), str
+        )
+        if is_cached or not sys.stderr.isatty():
+            disable_progress_bars()
         modules = [f"*/{_SAFETENSORS}", f"*/{_PICKLES}"]
         folder = fetch([*_DESCRIPTIONS, _SAFETENSORS, *modules], revision)
         return folder if any(folder.glob(_SAFETENSORS)) else fetch([_PICKLES], folder.name)

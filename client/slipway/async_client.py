@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class AsyncClient(Connection):
-    """`Client` for asyncio. Create it inside the event loop that uses it."""
+    """`Client` for asyncio. It belongs to the event loop that first uses it."""
 
     _grpc = grpc.aio
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -50,20 +51,32 @@ class Connection:
         many requests. A request that meets an overloaded or unreachable server is sent again up
         to `retries` times, after growing pauses with jitter. `metadata` goes with every request.
         """
-        if not timeout > 0:
+        if not isinstance(address, str) or address.startswith(("http://", "https://")):
+            raise ValueError(
+                f"address is {address!r}; it must be a gRPC host:port, with no scheme."
+            )
+        if not isinstance(tls, Tls | None):
+            raise ValueError(f"tls is {tls!r}; pass Tls(), with any certificate files.")
+        if not (timeout and timeout > 0):
             raise ValueError(f"timeout is {timeout}; it must be above 0 seconds.")
         if not 0 <= retries <= _MAX_RETRIES:
             raise ValueError(f"retries is {retries}; it must be from 0 to {_MAX_RETRIES}.")
         self.address = address
         self._timeout = timeout
         self._metadata = tuple((key.lower(), value) for key, value in (metadata or {}).items())
-        options = _channel_options(retries)
-        self._channel = (
-            self._grpc.secure_channel(address, tls.credentials(), options)
-            if tls
-            else self._grpc.insecure_channel(address, options)
-        )
-        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._options = _channel_options(retries)
+        self._credentials = tls.credentials() if tls else None
+
+    # Made on first use, since an asyncio channel belongs to the loop that is running then.
+    @cached_property
+    def _channel(self) -> Any:
+        if self._credentials:
+            return self._grpc.secure_channel(self.address, self._credentials, self._options)
+        return self._grpc.insecure_channel(self.address, self._options)
+
+    @cached_property
+    def _stub(self) -> Any:
+        return service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def _settings(self, timeout: float | None = None) -> dict[str, Any]:
         return {

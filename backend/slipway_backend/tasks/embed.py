@@ -33,7 +33,7 @@ class Embed(TextTask[Settings]):
         if name is None or name == "":
             return Prompt(text="")
         if name not in self.settings.prompts:
-            known = ", ".join(self.settings.prompts) or "none"
+            known = ", ".join(self.settings.prompts) or "none. Write any prefix into the texts"
             raise InvalidRequest(f"Unknown prompt {name!r:.60}; this model has {known}.")
         return self.settings.prompts[str(name)]
 

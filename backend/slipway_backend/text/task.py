@@ -1,7 +1,7 @@
 """The shape of every text-encoder task: tokenise, queue, and name the graph's rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
@@ -69,9 +69,12 @@ class TextTask(ABC, Generic[S]):
     def _graph_for(self, item: Item) -> str:
         return EXACT_GRAPH if self._has_exact_graph and needs_exact_graph(item) else MAIN_GRAPH
 
-    def _warm_up(self, graphs: Iterable[str], streams: int) -> None:
+    def _warm_up(self, graphs: Collection[str], streams: int) -> None:
         """Engines lay out their weights on a first run, which no caller should wait for."""
         length = min(_WARM_UP_TOKENS, self.settings.tokenizer.max_tokens)
-        items = [Item([0] * length, [0] * length)] * (4 * streams)
-        for graph in graphs:
-            self._queue(items, [graph] * len(items), lambda: False).result()
+        item = Item([0] * length, [0] * length)
+        # One run alone comes first: two threads that both make a pybind11 module's first use of
+        # numpy can deadlock, as OpenVINO's do.
+        for count in (1, 4 * streams):
+            for graph in graphs:
+                self._queue([item] * count, [graph] * count, lambda: False).result()

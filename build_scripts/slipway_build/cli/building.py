@@ -91,7 +91,7 @@ def _stored_recipes(
 
     names = repository.recipes()
     if not names or (name and name not in names):
-        missing = f"no recipe {name}.toml" if name else "no recipes"
+        missing = f"no recipe {name}.toml, only {', '.join(names)}" if names else "no recipes"
         raise SlipwayError(f"{repository.root} has {missing}. Run `slipway build SOURCE`.")
     if given and not name:
         flag = next(iter(given)).replace("_", "-")
@@ -199,7 +199,10 @@ def verify(
     if as_json:
         options.print_json(verdict.model_dump())
     if verdict.failure:
-        raise SlipwayError(f"{name} failed the gate on {verdict.failure}.")
+        raise SlipwayError(
+            f"{name} failed the gate on {verdict.failure}. "
+            f"Build it again{' with these --samples' if samples else ''}."
+        )
     if not as_json:
         click.echo(f"{name} passed: {_summary(verdict, manifest)}.")
 

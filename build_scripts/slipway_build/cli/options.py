@@ -60,7 +60,10 @@ def server(command: Callable[..., None]) -> Callable[..., None]:
             from slipway import Client, Tls
 
             security = Tls(tls_ca) if tls or tls_ca else None
-            return Client(address, timeout=timeout, tls=security, **settings)
+            try:
+                return Client(address, timeout=timeout, tls=security, **settings)
+            except ValueError as error:
+                raise click.UsageError(str(error)) from None
 
         command(connect=connect, **rest)
 

@@ -2,9 +2,9 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -27,11 +27,14 @@ from slipway_build.tasks import Arguments, Sample, Variant
 from slipway_build.text import calibration, loading
 from slipway_build.text.samples import text_calls
 
+T = TypeVar("T")
+
 _GRAPH = "encoder.onnx"
 _INT8_GRAPH = "encoder.int8.onnx"
 _AXES = {**dict.fromkeys(Tile._fields, {0: "rows", 1: "width"}), "spans": {0: "texts"}}  # noqa: RUF024
 _DEFAULT_QUEUE_TOKENS = 1 << 17
 _TEXTS_ALONE = 6
+_BORDERLINE = 48
 # The rest is left for bf16 around the products, and for inputs harder than calibration's.
 _INT8_SHARE_OF_LIMIT = 0.5
 # Items times parameters in a candidate's timing: 256 texts for a model of MiniLM's size.
@@ -120,6 +123,18 @@ class TextCheckpoint(ABC):
             "a text with stray spaces and a NUL": "  Padded\x00 with\tspace. \n",
             "a text that spells special tokens": f"The markers are {specials}, as written.",
         }
+
+    def borderline(
+        self, samples: Sequence[T], probability_of: Callable[[T], Iterable[float]]
+    ) -> list[T]:
+        """The samples on which the reference is least sure.
+
+        A probability near 0 or 1 hides all but gross errors, and most samples have one.
+        """
+        with torch.inference_mode():
+            doubt = [max(p * (1 - p) for p in probability_of(sample)) for sample in samples]
+        order = sorted(range(len(samples)), key=doubt.__getitem__, reverse=True)
+        return [samples[index] for index in order[:_BORDERLINE]]
 
     def sequences(self, samples: Sequence[Sample]) -> list[tuple[str, ...]]:
         """The samples as the tokenizer takes them: single texts, or pairs."""

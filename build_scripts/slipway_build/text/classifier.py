@@ -1,5 +1,6 @@
 """A sequence classifier, with the `transformers` pipeline as its reference."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import transformers
 
 from slipway.errors import SlipwayError
 from slipway_backend.tasks.classify import Settings
+from slipway_build.gate import Probe
 from slipway_build.graphs.heads import Scores, probability_error
 from slipway_build.int8.planning import Distance
 from slipway_build.recipe import Recipe
@@ -14,6 +16,9 @@ from slipway_build.source import Source
 from slipway_build.tasks import Arguments, classify
 from slipway_build.text.checkpoint import TextCheckpoint
 from slipway_build.text.loading import MODEL_OPTIONS, loading
+from slipway_build.text.samples import excerpts
+
+_EXCERPTS = 400
 
 
 class Classifier(TextCheckpoint):
@@ -51,6 +56,13 @@ class Classifier(TextCheckpoint):
     def answer(self, arguments: Arguments) -> list[Any]:
         results: Any = self._pipeline(arguments["texts"], top_k=None, truncation=True)
         return [{entry["label"]: entry["score"] for entry in result} for result in results]
+
+    def probes(self, samples: Sequence[str], origin: str) -> list[Probe]:
+        unsure = self.borderline(
+            excerpts(samples, _EXCERPTS), lambda text: self.answer({"texts": [text]})[0].values()
+        )
+        borderline = self.probe(f"borderline excerpts of {origin}", texts=unsure)
+        return [*super().probes(samples, origin), borderline]
 
     def settings(self) -> dict[str, Any]:
         shared = self.shared_settings(len(self._labels))

@@ -49,6 +49,10 @@ class Embedder(TextCheckpoint):
                 f"{source.label} has the modules {found}. Slipway serves a Transformer, then "
                 f"Pooling, then any of {later}."
             )
+        # The library makes up empty "query" and "document" prompts for a checkpoint that has none.
+        # Accepting those names would suggest that a prefix had been applied.
+        prompts: Any = self._library.prompts
+        self._prompts: dict[str, str] = prompts if any(prompts.values()) else {}
         self._pooling: Any = rest[0]
         self._later = rest[1:]
         self._size: Any = self._library.get_embedding_dimension()
@@ -79,15 +83,15 @@ class Embedder(TextCheckpoint):
         ]
         return super().probes(samples, origin) + [
             self.probe(f"{origin} with the prompt {name!r}", texts=some, prompt=name)
-            for name, text in self._library.prompts.items()
+            for name, text in self._prompts.items()
             if text
         ]
 
     def settings(self) -> dict[str, Any]:
         return Settings(
             **self.shared_settings(self._size),
-            prompts={name: self._prompt(text) for name, text in self._library.prompts.items()},
-            default_prompt=self._library.default_prompt_name,
+            prompts={name: self._prompt(text) for name, text in self._prompts.items()},
+            default_prompt=self._library.default_prompt_name if self._prompts else None,
         ).model_dump()
 
     def _prompt(self, text: str) -> Prompt:

@@ -1,5 +1,6 @@
 """A cross-encoder checkpoint, with sentence-transformers as its reference."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,8 +19,10 @@ from slipway_build.tasks.rerank import Expected, Search
 from slipway_build.text import detect
 from slipway_build.text.checkpoint import TextCheckpoint
 from slipway_build.text.loading import MODEL_OPTIONS, loading
+from slipway_build.text.samples import excerpts
 
 _TIMED_DOCUMENTS = 32
+_EXCERPTS = 400
 
 
 class Ranker(TextCheckpoint):
@@ -55,13 +58,25 @@ class Ranker(TextCheckpoint):
     def probes(self, samples: Sequence[Search], origin: str) -> list[Probe]:
         query, documents = samples[0]
         edges = self.edge_texts([text for search in samples for text in search.documents])
+        each = -(-_EXCERPTS // len(samples))
+        pairs = [
+            Search(q, [text]) for q, texts in samples[:_EXCERPTS] for text in excerpts(texts, each)
+        ]
+        unsure = self.borderline(pairs, self._probabilities)
         return [
+            *(self.probe(f"borderline excerpts of {origin}", **s._asdict()) for s in unsure),
             *(self.probe(origin, **search._asdict()) for search in samples),
             self.probe("a mixed batch", query=query, documents=[*documents, *edges.values()]),
             *(
                 self.probe(f"{name} alone", query=text, documents=[text])
                 for name, text in edges.items()
             ),
+        ]
+
+    def _probabilities(self, search: Search) -> list[float]:
+        return [
+            score if is_probability else (1 + math.tanh(score / 2)) / 2
+            for score, is_probability in self.answer(search._asdict())
         ]
 
     def sequences(self, samples: Sequence[Search]) -> list[tuple[str, ...]]:

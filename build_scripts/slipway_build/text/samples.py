@@ -1,5 +1,6 @@
 """Reads sample texts, and groups them into calls."""
 
+import random
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
@@ -13,6 +14,8 @@ T = TypeVar("T")
 
 BUNDLED_TEXTS = SAMPLES_FOLDER / "texts.jsonl"
 MAX_SAMPLES = 2000
+# In scripts without spaces, a whole text is one word.
+_LONGEST_WORD = 24
 
 
 def read_texts(path: Path) -> list[str]:
@@ -37,3 +40,11 @@ def text_calls(texts: Sequence[str], items: int) -> list[Arguments]:
 
 def cycled(texts: Sequence[str], start: int, count: int) -> list[str]:
     return [texts[(start + offset) % len(texts)] for offset in range(count)]
+
+
+def excerpts(texts: Sequence[str], count: int) -> list[str]:
+    """Runs of words from across the texts. Cut loose or mixed, many have no clear answer."""
+    rng = random.Random(0)
+    words = [word[:_LONGEST_WORD] for text in texts for word in text.split()] or [""]
+    runs = (cycled(words, rng.randrange(len(words)), rng.randint(12, 24)) for _ in range(count))
+    return list(dict.fromkeys(map(" ".join, runs)))
