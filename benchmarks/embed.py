@@ -37,7 +37,7 @@ SLIPWAY = [sys.executable, "-m", "slipway_build"]
 @click.argument("hub_id", default="sentence-transformers/all-MiniLM-L6-v2")
 @click.option("--peer-python", required=True, help="The Python of the peers' environment.")
 @click.option("--texts", "count", default=1000, help="Texts a round.")
-@click.option("--rounds", default=9)
+@click.option("--rounds", default=7)
 def main(hub_id: str, peer_python: str, count: int, rounds: int) -> None:
     with ExitStack() as stack:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slipway-bench-")))

@@ -89,7 +89,7 @@ def test_the_wheel_runs_the_readme_on_published_weights(full, tmp_path):
 
 def test_a_git_url_runs_the_main_job(full, clone, sources, tmp_path):
     pip(full, "uninstall", "--yes", "triton-slipway")
-    pip(full, "install", f"triton-slipway[all] @ git+file://{clone}")
+    pip(full, "install", f"triton-slipway[all] @ git+file://localhost{clone}")
     options = {"command": [full / "bin" / "slipway"], "cwd": tmp_path}
     slipway("build", sources["classify"], *QUICK, **options)
     with running("serve", "--port", 0, **options) as server:
