@@ -22,7 +22,11 @@ DOCUMENTS = [
     "Bees tell each other where flowers are by dancing.",
     "A load balancer spreads requests over several servers.",
 ]
-QUERIES = ["How are new ships launched?", "how do insects communicate", "baking bread at home"]
+QUERIES = [
+    "How does a new ship get into the water?",
+    "how do insects communicate",
+    "baking bread at home",
+]
 
 
 def search(client: Client) -> None:
