@@ -23,7 +23,7 @@ DOCUMENTS = [
     "A load balancer spreads requests over several servers.",
 ]
 QUERIES = [
-    "How does a new ship get into the water?",
+    "What is a slipway for?",
     "how do insects communicate",
     "baking bread at home",
 ]

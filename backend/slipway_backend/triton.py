@@ -102,9 +102,13 @@ def _triton_error(error: BaseException) -> Any:
 
 
 def _check_numpy() -> None:
-    """Triton before 2.52 corrupts tensors under numpy 2. A model is not told Triton's version."""
-    probe = np.arange(1, 5, dtype=np.int32)
-    if not np.array_equal(pb_utils.Tensor("probe", probe).as_numpy(), probe):
+    """Triton before 2.52 corrupts tensors under numpy 2.
+
+    A model is not told Triton's version. But this process is Triton's stub, and only a stub built
+    for numpy 2 knows the name that numpy's core has had since then.
+    """
+    is_numpy_2 = int(np.__version__.partition(".")[0]) >= 2
+    if is_numpy_2 and b"numpy._core" not in Path("/proc/self/exe").read_bytes():
         raise SlipwayError(
             f"this Triton corrupts tensors under numpy {np.__version__}. Run: pip install 'numpy<2'"
         )
