@@ -58,7 +58,6 @@ class TextCheckpoint(ABC):
         tokenizer.model_max_length = self.max_tokens  # so the reference truncates as we do
         self._limit = recipe.tolerance or self.default_limit
         self._queue_tokens = recipe.queue_tokens or _DEFAULT_QUEUE_TOKENS
-        self._has_types = "token_type_ids" in tokenizer.model_input_names
         family = family_of(model.config)
         self.graph = f"{'tuned' if family else 'stock'} {model.config.model_type}"
         follow_pad = bool(family and family.positions_follow_pad)
@@ -88,7 +87,7 @@ class TextCheckpoint(ABC):
         tokenizer = TokenizerSettings(
             max_tokens=self.max_tokens,
             truncation_side=self.tokenizer.truncation_side,
-            token_types=self._has_types,
+            token_types="token_type_ids" in self.tokenizer.model_input_names,
             special_ids=sorted({*self.tokenizer.all_special_ids} - {self.tokenizer.unk_token_id}),
         )
         return {
@@ -141,15 +140,13 @@ class TextCheckpoint(ABC):
         return [(text,) for text in samples]
 
     def workload(self, samples: Sequence[Sample]) -> list[Arguments]:
-        return text_calls(self.timed_share(samples), self.timed_items())[:1]
+        items = self.timed_items()
+        evenly_spread = samples[:: -(-len(samples) // items)]
+        return text_calls(evenly_spread, items)
 
     def timed_items(self) -> int:
         parameters = self.model.num_parameters(exclude_embeddings=True)
         return int(min(256, max(32, _WORKLOAD // parameters)))
-
-    def timed_share(self, samples: Sequence[Sample]) -> list[Sample]:
-        """An even spread of the samples, no more than are timed."""
-        return list(samples[:: -(-len(samples) // self.timed_items())])
 
     def export(
         self, folder: Path, precisions: Collection[Precision], samples: Sequence[Sample]

@@ -16,9 +16,7 @@ from slipway_build.source import Source
 from slipway_build.tasks import Arguments, classify
 from slipway_build.text.checkpoint import TextCheckpoint
 from slipway_build.text.loading import MODEL_OPTIONS, loading
-from slipway_build.text.samples import excerpts
-
-_EXCERPTS = 400
+from slipway_build.text.samples import EXCERPTS, excerpts
 
 
 class Classifier(TextCheckpoint):
@@ -59,7 +57,7 @@ class Classifier(TextCheckpoint):
 
     def probes(self, samples: Sequence[str], origin: str) -> list[Probe]:
         unsure = self.borderline(
-            excerpts(samples, _EXCERPTS), lambda text: self.answer({"texts": [text]})[0].values()
+            excerpts(samples, EXCERPTS), lambda text: self.answer({"texts": [text]})[0].values()
         )
         borderline = self.probe(f"borderline excerpts of {origin}", texts=unsure)
         return [*super().probes(samples, origin), borderline]

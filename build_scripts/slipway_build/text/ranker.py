@@ -19,10 +19,9 @@ from slipway_build.tasks.rerank import Expected, Search
 from slipway_build.text import detect
 from slipway_build.text.checkpoint import TextCheckpoint
 from slipway_build.text.loading import MODEL_OPTIONS, loading
-from slipway_build.text.samples import excerpts
+from slipway_build.text.samples import EXCERPTS, excerpts
 
 _TIMED_DOCUMENTS = 32
-_EXCERPTS = 400
 
 
 class Ranker(TextCheckpoint):
@@ -58,9 +57,9 @@ class Ranker(TextCheckpoint):
     def probes(self, samples: Sequence[Search], origin: str) -> list[Probe]:
         query, documents = samples[0]
         edges = self.edge_texts([text for search in samples for text in search.documents])
-        each = -(-_EXCERPTS // len(samples))
+        each = -(-EXCERPTS // len(samples))
         pairs = [
-            Search(q, [text]) for q, texts in samples[:_EXCERPTS] for text in excerpts(texts, each)
+            Search(q, [text]) for q, texts in samples[:EXCERPTS] for text in excerpts(texts, each)
         ]
         unsure = self.borderline(pairs, self._probabilities)
         return [

@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 BUNDLED_TEXTS = SAMPLES_FOLDER / "texts.jsonl"
 MAX_SAMPLES = 2000
+# How many excerpts are searched for borderline answers.
+EXCERPTS = 400
 # In scripts without spaces, a whole text is one word.
 _LONGEST_WORD = 24
 
