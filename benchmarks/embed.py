@@ -124,7 +124,7 @@ def _peer(python: str, checkpoint: Path, work: Path, library: str) -> Iterator:
 
 
 def _half_precision() -> str:
-    return "bf16" if "bf16" in engines.get("openvino").precisions() else "f32"
+    return "bf16" if "bf16" in engines.get("openvino").precisions(None) else "f32"
 
 
 def _best_peers(peers, count: int) -> dict[str, Contestant]:

@@ -65,7 +65,7 @@ def test_the_fastest_passing_candidate_wins_and_a_crash_loses_one(
     built = manifest(tmp_path / "models", "checkpoint")
     crashed, *others = built.candidates
     assert crashed.lost_because == "its process was killed by SIGSEGV"
-    offered = [(e, p) for e in engines.ENGINES for p in engines.get(e).precisions()]
+    offered = [(e, p) for e in ("onnxruntime", "openvino") for p in engines.get(e).precisions(None)]
     assert [(c.engine, c.precision) for c in built.candidates] == offered
     (winner,) = [candidate for candidate in others if not candidate.lost_because]
     passing = [c.items_per_second for c in others if c.verdict and not c.verdict.failure]

@@ -102,7 +102,7 @@ def test_int8_really_rounds_and_passes(case, tmp_path):
     assert sum(node.op_type == "DequantizeLinear" for node in nodes) >= 6
 
 
-@pytest.mark.skipif("bf16" not in engines.get("openvino").precisions(), reason="no bf16 here")
+@pytest.mark.skipif("bf16" not in engines.get("openvino").precisions(None), reason="no bf16 here")
 def test_a_cpu_without_the_precision_runs_in_f32(build, tmp_path):
     root = tmp_path / "models"
     build(checkpoints.embedder(tmp_path / "half"), "--repo", root, "--precision", "bf16")

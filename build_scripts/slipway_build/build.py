@@ -88,8 +88,8 @@ def _plan(repository: Repository, name: str, recipe: Recipe) -> Plan:
 
 
 def _candidates(recipe: Recipe) -> list[tuple[str, Precision]]:
-    names = [recipe.engine] if recipe.engine else engines.installed()
-    offered = {name: engines.get(name).precisions() for name in names}
+    names = [recipe.engine] if recipe.engine else ["onnxruntime", "openvino"]
+    offered = {name: engines.get(name).precisions(None) for name in names}
     pairs = [(e, p) for e in names for p in offered[e] if recipe.precision in (None, p)]
     if not pairs:
         offers = "; ".join(f"{e} has {', '.join(offered[e])}" for e in names) or "none is installed"

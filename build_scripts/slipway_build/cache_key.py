@@ -29,7 +29,7 @@ _LIBRARIES = (
 def compute(recipe: Recipe, source: Source, samples: Path | None) -> dict[str, str]:
     # The samples count by their content, not by where they lie.
     options = recipe.model_dump(exclude={"samples"}, exclude_none=True)
-    libraries = sorted([*_LIBRARIES, *engines.installed()])
+    libraries = sorted([*_LIBRARIES, *["onnxruntime", "openvino"]])
     return {
         "checkpoint": _digest_tree(source.folder, source.files()),
         "options": json.dumps(options, sort_keys=True),
@@ -57,7 +57,9 @@ def device() -> str:
 
 def _precisions() -> list[str]:
     return [
-        precision for name in engines.installed() for precision in engines.get(name).precisions()
+        precision
+        for name in ["onnxruntime", "openvino"]
+        for precision in engines.get(name).precisions(None)
     ]
 
 

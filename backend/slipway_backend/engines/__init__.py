@@ -1,17 +1,42 @@
 """Engines run a graph: named arrays in, named arrays out. Each is a module of this package."""
 
-from importlib import import_module
-from importlib.util import find_spec
+from importlib import import_module, metadata
 from pathlib import Path
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 from slipway.errors import SlipwayError
 from slipway.wire import Tensors
 from slipway_backend.cores import Threads
 from slipway_backend.manifest import Precision
 
-# Each engine's name is also that of its module here, its library, and the extra that installs it.
-ENGINES = ("onnxruntime", "openvino")
+
+class Facts(NamedTuple):
+    """What is known of an engine without importing its library."""
+
+    # The packages that its library comes in; any one will do.
+    distributions: tuple[str, ...]
+    targets: tuple[str, ...]
+    # The kind of graph that a task must provide for it.
+    reads: str = "onnx"
+    # Triton's own platform for it, and the file that this looks for.
+    native: tuple[str, str] | None = None
+
+
+# Each engine's name is also that of its module here, and of the extra that installs it.
+ENGINES = {
+    "onnxruntime": Facts(
+        ("onnxruntime-gpu", "onnxruntime"),
+        ("cpu", "gpu"),
+        native=("onnxruntime_onnx", "model.onnx"),
+    ),
+    "openvino": Facts(("openvino",), ("cpu",)),
+    "paddle": Facts(("paddlepaddle", "paddlepaddle-gpu"), ("cpu",), reads="paddle"),
+    "tensorrt": Facts(
+        ("tensorrt", "tensorrt-cu13", "tensorrt-cu12"),
+        ("gpu",),
+        native=("tensorrt_plan", "model.plan"),
+    ),
+}
 
 
 class Runner(Protocol):
@@ -23,20 +48,24 @@ class Runner(Protocol):
 
 
 class Engine(Protocol):
-    def precisions(self) -> list[Precision]:
-        """Those that this machine computes natively."""
+    """`gpu` is a CUDA device's index, or None for the CPU."""
 
-    def load(self, graph: Path, precision: Precision, threads: Threads) -> Runner:
+    def precisions(self, gpu: int | None) -> list[Precision]:
+        """Those that the device computes natively. Empty if the engine cannot use it."""
+
+    def load(self, graph: Path, precision: Precision, threads: Threads, gpu: int | None) -> Runner:
         """Compile the graph, which was written for `precision`."""
 
 
-def installed() -> list[str]:
-    return [name for name in ENGINES if find_spec(name)]
+def version(name: str) -> str | None:
+    """The installed version of the engine's library, if there is one."""
+    found = (d for known in ENGINES[name].distributions for d in metadata.distributions(name=known))
+    return next((distribution.version for distribution in found), None)
 
 
 def get(name: str) -> Engine:
     if name not in ENGINES:
         raise SlipwayError(f"Unknown engine {name!r}; the engines are {', '.join(ENGINES)}.")
-    if name not in installed():
+    if not version(name):
         raise SlipwayError(f"The {name} engine is not installed. Install Slipway's [{name}] extra.")
     return cast(Engine, import_module(f"{__name__}.{name}"))

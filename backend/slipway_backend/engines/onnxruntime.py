@@ -14,11 +14,11 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
 
 
-def precisions() -> list[Precision]:
+def precisions(gpu: int | None) -> list[Precision]:
     return ["f32", "int8"] if cpu.has_int8() else ["f32"]
 
 
-def load(graph: Path, precision: Precision, threads: Threads) -> "SessionRunner":
+def load(graph: Path, precision: Precision, threads: Threads, gpu: int | None) -> "SessionRunner":
     options = onnxruntime.SessionOptions()
     # Each calling thread computes too, and all of them share the session's pool of helpers.
     options.intra_op_num_threads = 1 + threads.streams * (threads.per_stream - 1)

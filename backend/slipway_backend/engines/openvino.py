@@ -24,13 +24,13 @@ _CAPS_WITHOUT_BF16 = {*_CAPS_WITHOUT_INT8, "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_C
 _core = openvino.Core()
 
 
-def precisions() -> list[Precision]:
+def precisions(gpu: int | None) -> list[Precision]:
     has_int8 = cpu.has_int8() and _isa_cap() not in _CAPS_WITHOUT_INT8
     native: dict[Precision, bool] = {"f32": True, "bf16": _has_bf16(), "int8": has_int8}
     return [precision for precision in native if native[precision]]
 
 
-def load(graph: Path, precision: Precision, threads: Threads) -> "RequestRunner":
+def load(graph: Path, precision: Precision, threads: Threads, gpu: int | None) -> "RequestRunner":
     config = {
         # Left unset, OpenVINO would choose bf16 by itself.
         "INFERENCE_PRECISION_HINT": "bf16" if precision != "f32" and _has_bf16() else "f32",

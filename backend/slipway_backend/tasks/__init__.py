@@ -45,10 +45,11 @@ class Model:
         engine = engines.get(deployment.engine)
         threads = Threads.fit(deployment.streams)
         precision, graphs = deployment.precision, deployment.graphs
-        if precision not in engine.precisions():
+        if precision not in engine.precisions(None):
             precision, graphs = "f32", deployment.f32_graphs
         runners = {
-            role: engine.load(folder / file, precision, threads) for role, file in graphs.items()
+            role: engine.load(folder / file, precision, threads, None)
+            for role, file in graphs.items()
         }
         resources = Resources(folder, deployment.settings, runners, threads, core_locks)
         self._name = deployment.task
