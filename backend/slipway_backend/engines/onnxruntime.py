@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from slipway.wire import Tensors
+from slipway.errors import SlipwayError
+from slipway.wire import Tensors, TensorSpec
 from slipway_backend import cpu
 from slipway_backend.cores import Threads
 from slipway_backend.manifest import Precision
@@ -12,6 +13,17 @@ from slipway_backend.manifest import Precision
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime
+
+# Triton's name for each type that both it and numpy can carry.
+_DATATYPES = {
+    "tensor(bool)": "BOOL",
+    "tensor(string)": "BYTES",
+    "tensor(float16)": "FP16",
+    "tensor(float)": "FP32",
+    "tensor(double)": "FP64",
+    **{f"tensor(int{bits})": f"INT{bits}" for bits in (8, 16, 32, 64)},
+    **{f"tensor(uint{bits})": f"UINT{bits}" for bits in (8, 16, 32, 64)},
+}
 
 
 def precisions(gpu: int | None) -> list[Precision]:
@@ -39,3 +51,20 @@ class SessionRunner:
     def run(self, inputs: Tensors) -> Tensors:
         outputs = self._session.run(self._outputs, {name: inputs[name] for name in self._inputs})
         return dict(zip(self._outputs, outputs, strict=True))
+
+    def specs(self) -> tuple[list[TensorSpec], list[TensorSpec]]:
+        """The inputs and the outputs. A scalar and a tensor of unknown rank both have no dims."""
+        return (
+            [_spec("Input", tensor) for tensor in self._session.get_inputs()],
+            [_spec("Output", tensor) for tensor in self._session.get_outputs()],
+        )
+
+
+def _spec(role: str, tensor: onnxruntime.NodeArg) -> TensorSpec:
+    if tensor.type not in _DATATYPES:
+        raise SlipwayError(
+            f"{role} {tensor.name!r} has the type {tensor.type}, which cannot be served. Export "
+            "the model with plain tensors of booleans, integers, strings or IEEE floats."
+        )
+    dims = tuple(size if isinstance(size, int) and size >= 0 else -1 for size in tensor.shape)
+    return TensorSpec(tensor.name, _DATATYPES[tensor.type], dims)
