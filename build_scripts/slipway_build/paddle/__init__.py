@@ -1,0 +1,1 @@
+"""Paddle inference folders as sources. Nothing here imports Paddle itself."""
