@@ -6,6 +6,8 @@
 | `old` | The same network and weights as a `.pdmodel` | |
 | `pair` | ids INT64 [-1,-1] below 50; features FP32 [-1,4] | [-1,3] and INT64 [-1] |
 | `scalar` | x FP32 [-1,4]; gain FP32 []; keep BOOL [-1,4]; has no weights | [-1,4] and [] |
+| `upsampling` | x FP32 [-1,3,-1,-1]; oneDNN cannot run it in Paddle 3.3 | [-1,4,-1,-1] |
+| `norms` | x FP32 [-1,4]; operators that Paddle 3.3 gives double attributes | [-1,4] each |
 | `unconvertible` | x FP32 [-1,4]; paddle2onnx lacks its `lgamma` | [-1,4] |
 """
 
@@ -96,7 +98,23 @@ def _make_all(root):
 
     class Scalar(nn.Layer):
         def forward(self, x, gain, keep):
-            return paddle.where(keep, x * gain, x), gain + 1
+            return paddle.where(keep, x * gain, x), gain.exp()
+
+    class Upsampling(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Conv2D(3, 4, 1), nn.Upsample(scale_factor=2), nn.Conv2D(4, 4, 1))
+
+    class Norms(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(4, 4)
+            self.layer = nn.LayerNorm(4, epsilon=0.001)
+            self.group = nn.GroupNorm(2, 4, epsilon=0.25)
+
+        def forward(self, x):
+            x = self.head(x)
+            grouped = self.group(x.unsqueeze([2, 3])).flatten(1)
+            return self.layer(x), grouped, nn.functional.leaky_relu(x, 0.3)
 
     class Unconvertible(nn.Layer):
         def __init__(self):
@@ -126,6 +144,8 @@ def _make_all(root):
             [rows, InputSpec([], "float32", "gain"), InputSpec([None, 4], "bool", "keep")],
             [{"x": floats(n, 4), "gain": floats(), "keep": floats(n, 4) > 0} for n in (1, 3)],
         ),
+        "upsampling": (Upsampling, image, images),
+        "norms": (Norms, [rows], [{"x": floats(n, 4)} for n in (1, 3)]),
         "unconvertible": (Unconvertible, [rows], [{"x": floats(n, 4)} for n in (1, 3)]),
         "old": (Conv, image, images),
     }
@@ -147,6 +167,9 @@ def _make_all(root):
                         paddle.jit.save(model, str(folder / "inference"), specs)
                 else:
                     paddle.jit.save(model, str(folder / "inference"), specs)
+            if seed:  # Paddle numbers layers as it meets them, which would be a second difference
+                for program in (root / f"{kind}-0").glob("inference.json"):
+                    shutil.copy(program, folder)
             folder.with_suffix(".cases").write_bytes(pickle.dumps(cases))
             if network is Conv:
                 (folder / "inference.yml").write_text(SETTINGS)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slipway.errors import SlipwayError
+from slipway_backend import paddle_program
+from slipway_backend.paddle_program import WEIGHTS_SUFFIX
 
 _USUAL_PREFIX = "inference"
 # The preferred format comes first.
 _PROGRAMS = (".json", ".pdmodel")
-_WEIGHTS = ".pdiparams"
 _PIR_MAGIC = re.compile(rb'"magic"\s*:\s*"pir"')
-_PIR_PARAMETER = re.compile(rb'"#"\s*:\s*"p"')
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -34,16 +34,10 @@ def find(path: Path) -> PaddleModel | None:
     if program is None or not _is_program(program):
         _refuse_weights_alone(sorted(path.iterdir()) if path.is_dir() else [path])
         return None
-    weights = program.with_suffix(_WEIGHTS)
-    _check_content(program)
-    # Paddle may write an empty weights file for a program without parameters.
-    if weights.is_file() and weights.stat().st_size:
-        _check_content(weights)
-        return PaddleModel(program, weights, _settings(program))
-    if _has_parameters(program):
-        problem = "is empty" if weights.is_file() else "is missing"
-        raise SlipwayError(f"{weights} {problem}. It holds the weights of {program.name}.")
-    return PaddleModel(program, None, _settings(program))
+    for file in (program, program.with_suffix(WEIGHTS_SUFFIX)):
+        if file.is_file() and _head(file).startswith(_LFS_POINTER):
+            raise SlipwayError(f"{file} is a Git LFS pointer, not the file. Run `git lfs pull`.")
+    return PaddleModel(program, paddle_program.read(program).weights, _settings(program))
 
 
 def _choose_program(folder: Path) -> Path | None:
@@ -66,7 +60,7 @@ def _is_program(file: Path) -> bool:
     if file.suffix == ".pdmodel" or _PIR_MAGIC.search(head := _head(file)):
         return True
     # A damaged program is known by its weights, unless they are another program's.
-    if not file.with_suffix(_WEIGHTS).is_file():
+    if not file.with_suffix(WEIGHTS_SUFFIX).is_file():
         return False
     return head.startswith(_LFS_POINTER) or not file.with_suffix(".pdmodel").is_file()
 
@@ -75,7 +69,7 @@ def _refuse_weights_alone(files: list[Path]) -> None:
     if any(file.suffix in (".safetensors", ".bin", ".onnx") for file in files):
         return  # another library's model, with a copy of its weights for Paddle
     for file in files:
-        if file.suffix == _WEIGHTS and file.is_file():
+        if file.suffix == WEIGHTS_SUFFIX and file.is_file():
             program = " or ".join(file.stem + suffix for suffix in _PROGRAMS)
             raise SlipwayError(
                 f"{file} holds only weights. Pass a folder that also has their program, {program}."
@@ -88,24 +82,14 @@ def _refuse_weights_alone(files: list[Path]) -> None:
             )
 
 
-def _check_content(file: Path) -> None:
-    head = _head(file)
-    if head.startswith(_LFS_POINTER):
-        raise SlipwayError(f"{file} is a Git LFS pointer, not the file. Run `git lfs pull`.")
-    if not head:
-        raise SlipwayError(f"{file} is empty. Copy or export the model again.")
-
-
-def _has_parameters(program: Path) -> bool:
-    # Only Paddle can tell of the old format, where a model without any is all but unknown.
-    return program.suffix == ".pdmodel" or bool(_PIR_PARAMETER.search(program.read_bytes()))
-
-
 def _settings(program: Path) -> Path | None:
     names = (f"{stem}.{kind}" for stem in (program.stem, _USUAL_PREFIX) for kind in ("yml", "yaml"))
     return next(filter(Path.is_file, map(program.with_name, names)), None)
 
 
 def _head(file: Path) -> bytes:
-    with file.open("rb") as stream:
-        return stream.read(1024)
+    try:
+        with file.open("rb") as stream:
+            return stream.read(1024)
+    except OSError as error:
+        raise SlipwayError(f"Cannot read {file}: {error.strerror}.") from None
