@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU."""
+"""ONNX Runtime on the CPU, or on an NVIDIA GPU."""
 
 import os
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from slipway.errors import SlipwayError
 from slipway.wire import Tensors, TensorSpec
 from slipway_backend import cpu
+from slipway_backend import gpu as gpus
 from slipway_backend.cores import Threads
 from slipway_backend.manifest import Precision
 
@@ -14,6 +15,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime
 
+_CUDA = "CUDAExecutionProvider"
 # Triton's name for each type that both it and numpy can carry.
 _DATATYPES = {
     "tensor(bool)": "BOOL",
@@ -27,6 +29,9 @@ _DATATYPES = {
 
 
 def precisions(gpu: int | None) -> list[Precision]:
+    if gpu is not None:
+        is_usable = _CUDA in onnxruntime.get_available_providers() and gpus.find(gpu)
+        return ["f32", "f16"] if is_usable else []
     return ["f32", "int8"] if cpu.has_int8() else ["f32"]
 
 
@@ -39,7 +44,35 @@ def load(graph: Path, precision: Precision, threads: Threads, gpu: int | None) -
     # A memory plan is kept for every input shape, and ours vary with each run.
     options.enable_mem_pattern = False
     options.log_severity_level = 3
+    if gpu is not None:
+        return SessionRunner(_cuda_session(graph, options, gpu))
     return SessionRunner(onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"]))
+
+
+def _cuda_session(
+    graph: Path, options: onnxruntime.SessionOptions, gpu: int
+) -> onnxruntime.InferenceSession:
+    if _CUDA not in onnxruntime.get_available_providers():
+        raise SlipwayError("This ONNX Runtime has no CUDA. Install onnxruntime-gpu in its place.")
+    device = gpus.require(gpu)
+    # Finds CUDA and cuDNN where pip puts them.
+    onnxruntime.preload_dlls()
+    settings = {
+        "device_id": str(gpu),
+        # On by default, it would round the operands of fp32 products to 10 bits.
+        "use_tf32": "0",
+        # The default times every algorithm again for each new shape.
+        "cudnn_conv_algo_search": "HEURISTIC",
+    }
+    # With fallback, a failure on the GPU, now or in any run, moves the session to the CPU.
+    session = onnxruntime.InferenceSession(graph, options, [(_CUDA, settings)], enable_fallback=0)
+    session.disable_fallback()
+    if _CUDA not in session.get_providers():
+        raise SlipwayError(
+            f"ONNX Runtime could not start CUDA on {device.name}, and would run on the CPU. "
+            "Install the CUDA and cuDNN libraries that this onnxruntime-gpu was built for."
+        )
+    return session
 
 
 class SessionRunner:
