@@ -25,7 +25,7 @@ from race import OURS, Contestant, fastest, note, race, spread, timed
 from slipway import AsyncClient, Client
 from slipway_backend import engines
 from slipway_backend.manifest import Manifest
-from slipway_build import cache_key, launcher, local, source
+from slipway_build import launcher, local, source
 from slipway_build.repository import Repository
 
 MODEL = "model"
@@ -45,8 +45,9 @@ def main(hub_id: str, peer_python: str, count: int, rounds: int) -> None:
         checkpoint = source.resolve(hub_id, None, repository).folder  # downloads, untimed
         build_seconds = [_build(hub_id, repository) for _ in range(2)]
         folder = Repository(repository).require(MODEL)
-        deployment = Manifest.read(folder).deployment
-        print(f"## {hub_id}\n\n{cache_key.device()}; {deployment.engine} {deployment.precision}\n")
+        manifest = Manifest.read(folder)
+        deployment, device = manifest.deployment, manifest.cache_key["device"]
+        print(f"## {hub_id}\n\n{device}; {deployment.engine} {deployment.precision}\n")
         print("First build {:.0f} s; unchanged {:.1f} s\n".format(*build_seconds))
 
         started = time.perf_counter()

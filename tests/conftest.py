@@ -6,6 +6,7 @@ from hypothesis import settings
 from sentence_transformers.sentence_transformer import modules
 
 import checkpoints
+import onnx_graphs
 from harness import QUICK
 from slipway import Client
 from slipway_build import launcher
@@ -40,6 +41,7 @@ def sources(tmp_path_factory):
         ),
         "rerank": checkpoints.ranker(folder / "rerank"),
         "classify": checkpoints.classifier(folder / "classify", "distilbert"),
+        "tensor": onnx_graphs.words(folder / "tensor.onnx"),
         "tags": checkpoints.classifier(
             folder / "tags", "roberta", "abcde", problem_type="multi_label_classification"
         ),
@@ -48,11 +50,16 @@ def sources(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def repository(tmp_path_factory, sources, build):
-    """Each task's model under the task's name, and the multi-label `tags`. Not to be changed."""
+    """Each task's model under the task's name, and as TASK-split; and the multi-label `tags`.
+
+    Not to be changed.
+    """
     root = tmp_path_factory.mktemp("built") / "models"
     for name, source in sources.items():
-        engine = "openvino" if name in ("embed", "tags") else "onnxruntime"
-        build(source, "--repo", root, *QUICK, "--engine", engine)
+        options = [source, "--repo", root, *QUICK, *(onnx_graphs.WORDS_SHAPE * (name == "tensor"))]
+        build(*options, "--engine", "openvino" if name in ("embed", "tags") else "onnxruntime")
+        if name != "tags":
+            build(*options, "--name", f"{name}-split", "--layout", "split")
     return root
 
 

@@ -19,8 +19,9 @@ from slipway_backend.tasks import Resources, embed
 from slipway_backend.text.batcher import OUTPUT, Batcher
 from slipway_backend.text.packing import Layout, tile_tensors
 from slipway_backend.text.routing import needs_exact_graph
-from slipway_backend.text.scheduler import EXACT_GRAPH, MAIN_GRAPH, TILE_TOKENS, Job, Scheduler
+from slipway_backend.text.scheduler import EXACT_GRAPH, MAIN_GRAPH, Job, Scheduler
 from slipway_backend.text.tokenizing import TOKENIZER_FILE, Item, Tokenizer, TokenizerSettings
+from slipway_build.text.tile_shapes import tile_profiles
 
 LAYOUT = Layout(packed=True, pad_id=0, max_width=300)
 
@@ -63,7 +64,9 @@ def test_every_text_runs_once_whole_and_on_its_graph(requests, packed, idle_stre
         tile = scheduler.next_tile(idle_streams)
         tensors = tile_tensors([[j.items[i] for j, i in row] for row in tile.rows], layout)
         assert tensors["segments"].shape[1] <= layout.max_width
-        assert tensors["segments"].size <= TILE_TOKENS
+        assert tensors["segments"].size <= layout.tile_tokens
+        shapes = {name: array.shape for name, array in tensors.items()}
+        assert any(all(p[n].holds(shapes[n]) for n in shapes) for p in tile_profiles(layout))
         assert packed or tensors["segments"].max() == 1
         places = [place for row in tile.rows for place in row]
         for (owner, index), (start, _, end) in zip(places, tensors["spans"], strict=False):

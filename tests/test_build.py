@@ -29,7 +29,7 @@ from harness import (
 from slipway import Client, SlipwayError
 from slipway_backend import engines
 from slipway_backend.manifest import Manifest
-from slipway_build import cache_key, launcher, trial
+from slipway_build import cache_key, launcher, processes
 from slipway_build.recipe import Recipe
 from slipway_build.repository import Repository
 from slipway_build.source import resolve
@@ -55,12 +55,12 @@ def edit_json(file, **changes):
 def test_the_fastest_passing_candidate_wins_and_a_crash_loses_one(
     build, source, tmp_path, monkeypatch
 ):
-    child, prefixes = trial.processes.child, [["sh", "-c", "kill -SEGV $$"]]
+    child, prefixes = processes.child, [["sh", "-c", "kill -SEGV $$"]]
 
-    def crash_the_first(command, *rest):
-        return child([*(prefixes.pop() if prefixes else []), *command], *rest)
+    def crash_the_first(command, *rest, **options):
+        return child([*(prefixes.pop() if prefixes else []), *command], *rest, **options)
 
-    monkeypatch.setattr(trial.processes, "child", crash_the_first)
+    monkeypatch.setattr(processes, "child", crash_the_first)
     build(source, "--repo", tmp_path / "models")
     built = manifest(tmp_path / "models", "checkpoint")
     crashed, *others = built.candidates
@@ -109,7 +109,7 @@ def test_each_part_of_the_cache_key_counts(source, tmp_path, monkeypatch):
 
     def key(**options):
         recipe = Recipe(source=str(source), **options)
-        return cache_key.compute(recipe, resolve(str(source), None, tmp_path), samples)
+        return cache_key.compute(recipe, resolve(str(source), None, tmp_path), samples, [])
 
     def changed(**options):
         nonlocal last
@@ -246,6 +246,12 @@ def test_a_bad_checkpoint_changes_nothing(build, source, own_repository, damage,
         (["--task", "classify"], r"lacks 2 of the weights .* classifier\.bias"),
         (["--tolerance", "nan"], "tolerance is nan"),
         (["--max-tokens", "500"], "max_tokens is 500; this checkpoint's limit is 96"),
+        (["--shape", "x=1:2:3"], "shapes is set, and it does not apply to the embed task"),
+        (["--engine", "paddle"], "paddle runs only Paddle inference models"),
+        (["--engine", "tensorrt"], "tensorrt runs only with --target gpu"),
+        (["--engine", "openvino", "--layout", "split"], "openvino has no split layout"),
+        (["--device", "1"], "it needs target gpu"),
+        (["--task", "tensor"], "is not an ONNX file, a Paddle inference model or an image"),
         (["--name", "../up"], "cannot name a model"),
     ],
 )

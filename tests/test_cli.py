@@ -96,7 +96,7 @@ def test_the_user_class_works_in_a_locustfile(server, tmp_path):
 def test_no_engine_reports_usage():
     check = (
         "import os, sys; from slipway_backend import engines;"
-        "[engines.get(name) for name in engines.ENGINES];"
+        "[engines.get(name) for name in engines.ENGINES if engines.version(name)];"
         "assert 'openvino_telemetry' not in sys.modules and os.environ['ORT_DISABLE_TELEMETRY']"
     )
     env = {key: value for key, value in os.environ.items() if "TELEMETRY" not in key}

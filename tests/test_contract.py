@@ -10,10 +10,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+import tritonclient.grpc as triton
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from checkpoints import MAX_TOKENS
 from harness import slipway
+from onnx_graphs import answers, assert_same, words_inputs
 from slipway import AsyncClient, Client, InvalidRequest, wire
 
 QUERY = "word?"
@@ -67,20 +70,28 @@ CASES = {
 }
 
 
-@pytest.fixture(params=CASES)
+def in_both_layouts(names):
+    return [*names, *(f"{name}-split" for name in names if name in wire.CONTRACTS)]
+
+
+every_model = pytest.mark.parametrize("model", in_both_layouts([*CASES, "tensor"]))
+tensor_models = pytest.mark.parametrize("model", in_both_layouts(["tensor"]))
+
+
+@pytest.fixture(params=in_both_layouts(CASES))
 def model(request):
     return request.param
 
 
 @pytest.fixture
 def case(model):
-    return CASES[model]
+    return CASES[model.removesuffix("-split")]
 
 
 @pytest.fixture
 def agrees(case, model, sources):
     def check(result, texts):
-        wanted = case.reference(str(sources[model]), texts)
+        wanted = case.reference(str(sources[model.removesuffix("-split")]), texts)
         np.testing.assert_allclose(case.as_rows(result), wanted, atol=2e-5)
         assert np.ptp(wanted, axis=0).max() > 0.01, "the texts must differ for this to show much"
 
@@ -93,7 +104,7 @@ def varied(count):
 
 
 def test_every_task_has_a_case():
-    assert {case.task for case in CASES.values()} == set(wire.CONTRACTS)
+    assert {"tensor", *(case.task for case in CASES.values())} == set(wire.CONTRACTS)
 
 
 def test_awkward_texts_get_the_reference_answers(case, client, model, agrees):
@@ -166,13 +177,89 @@ def test_the_wrong_task_is_named(case, client):
         case.call(client, other, ["text"])
 
 
+@every_model
 def test_verify_passes(server, repository, model):
     done = slipway("verify", model, "--repo", repository, "--address", server.address)
     assert f"{model} passed" in done.stdout
 
 
+@every_model
 def test_load_runs(server, model):
+    items = 8 if model.startswith("tensor") else 300
     done = slipway(
-        "load", model, "--seconds", 1, "--items", 300, "--users", 2, "--address", server.address
+        "load", model, "--seconds", 1, "--items", items, "--users", 2, "--address", server.address
     )
     assert "requests/s" in done.stdout
+
+
+@tensor_models
+def test_arrays_get_the_source_answers_from_both_clients(client, server, sources, model):
+    async def run(inputs):
+        async with AsyncClient(server.address) as other:
+            return await other.infer(model, inputs)
+
+    for shape in [(1, 2), (3, 7), (16, 24)]:
+        inputs = words_inputs(*shape)
+        wanted = answers(sources["tensor"], inputs)
+        assert_same(client.infer(model, inputs), wanted)
+        assert_same(asyncio.run(run(inputs)), wanted)
+
+
+@tensor_models
+def test_arrays_in_any_memory_order(client, sources, model):
+    inputs = words_inputs(4, 6)
+    odd = {"mask": np.asfortranarray(inputs["mask"]), "ids": inputs["ids"].astype(">i8")}
+    assert_same(client.infer(model, odd), answers(sources["tensor"], inputs))
+
+
+@tensor_models
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"idz": [1]}, r"Unknown input 'idz'; the model takes 'ids': int64 \[1..16, 2..24\]"),
+        ({"mask": None}, "Input 'mask' is missing; the model takes"),
+        ({"mask": np.ones((2, 4))}, r"'mask' is float64; the model takes float32 \[1..16, 2..24\]"),
+        ({"ids": np.ones(4, int)}, r"'ids' has rank 1, with shape \[4\]; the model takes"),
+        (words_inputs(17, 4), r"'ids' has shape \[17, 4\]; the model takes"),
+        (words_inputs(2, 25), r"'ids' has shape \[2, 25\]; the model takes"),
+        (words_inputs(0, 4), r"'ids' has shape \[0, 4\]; the model takes"),
+        ({"ids": np.ones((2, 5), int)}, "Axis 1 of 'mask' is 4; it must equal axis 1 of 'ids'"),
+        ({"ids": np.ones((1, 4), int)}, "Axis 0 of 'mask' is 2; it must equal axis 0 of 'ids'"),
+        ({"ids": np.full((2, 4), 50)}, "'ids' holds 50; it indexes a table of 50 entries"),
+        ({"ids": [["a"]]}, "'ids' is <U1; it must hold numbers or booleans"),
+    ],
+)
+def test_bad_arrays_are_refused_with_what_was_expected(client, model, change, message):
+    inputs = {name: a for name, a in (words_inputs(2, 4) | change).items() if a is not None}
+    with pytest.raises(InvalidRequest, match=message):
+        client.infer(model, inputs)
+
+
+@tensor_models
+def test_the_server_refuses_for_stock_clients_too(server, model):
+    """Among concurrent callers, whose rows add up to more than one batch may hold."""
+
+    def ask(shape):
+        tensors = []
+        for name, array in words_inputs(*shape).items():
+            tensors.append(triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)))
+            tensors[-1].set_data_from_numpy(array)
+        try:
+            return len(stock.infer(model, tensors).as_numpy("scores"))
+        except InferenceServerException as error:
+            return str(error)
+
+    with triton.InferenceServerClient(server.address) as stock, ThreadPoolExecutor(16) as callers:
+        found = list(callers.map(ask, [(13, 24), (1, 25), (17, 24), (1, 1)] * 20))
+    assert set(found[::4]) == {13}
+    assert all("2..24]" in message for message in found[1::2])
+    assert all("16" in message for message in found[2::4])
+
+
+@tensor_models
+def test_concurrent_callers_each_get_their_own_rows(client, sources, model):
+    calls = [words_inputs(1 + seed % 5, 4 + seed % 2, seed) for seed in range(300)]
+    with ThreadPoolExecutor(16) as callers:
+        found = list(callers.map(lambda inputs: client.infer(model, inputs), calls))
+    for inputs, outputs in zip(calls, found, strict=True):
+        assert_same(outputs, answers(sources["tensor"], inputs))

@@ -65,9 +65,9 @@ def verdicts(folder, work, precision, tolerance=None):
     samples = tasks.Samples.split(task.read_samples(task.BUNDLED_SAMPLES))
     checkpoint = task.load(source, Recipe(source="checkpoint", tolerance=tolerance))
     probes = checkpoint.probes(samples.gate[::4], "samples")
-    variant = checkpoint.export(work, {precision}, samples.calibration)[precision]
+    choices = [tasks.Choice(engine, precision) for engine in ("onnxruntime", "openvino")]
     found = []
-    for engine in engines.ENGINES:
+    for (engine, _), variant in checkpoint.export(work, choices).items():
         deployment = Deployment(
             task=name,
             engine=engine,
@@ -77,7 +77,7 @@ def verdicts(folder, work, precision, tolerance=None):
             settings=checkpoint.settings(),
         )
         with local.load(work, deployment) as caller:
-            found.append(gate.run(caller, "model", name, probes, tolerance))
+            found.append(gate.run(caller, "model", name, probes, checkpoint.limit))
     return f"{name} {checkpoint.graph}", found
 
 

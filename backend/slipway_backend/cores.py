@@ -13,6 +13,8 @@ import joblib
 SHARE_VARIABLE = "SLIPWAY_CORE_LOCKS"
 # Narrow streams use cores best, but each has its own activations and Python thread.
 _MAX_STREAMS = 8
+# One copies while the other computes.
+_GPU_STREAMS = 2
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,12 @@ class Threads:
     per_stream: int
 
     @classmethod
-    def fit(cls, streams: int | None = None, cores: int | None = None) -> "Threads":
+    def fit(
+        cls, streams: int | None = None, cores: int | None = None, on_gpu: bool = False
+    ) -> "Threads":
         cores = cores or joblib.cpu_count()  # honours both affinity and the cgroup quota
+        if on_gpu:
+            return cls(cores, min(streams or _GPU_STREAMS, cores), 1)
         if streams is None:
             streams = cores // -(-cores // _MAX_STREAMS)
         streams = min(streams, cores)

@@ -7,15 +7,34 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from slipway.errors import SlipwayError
+from slipway.shapes import ShapeRange
+from slipway.wire import TensorSpec
 
 FORMAT_VERSION = 1
 FILE_NAME = "manifest.json"
+# With a role after it, the key in config.pbtxt of the native model that runs that graph.
+GRAPH_PARAMETER = "graph."
 
 Precision = Literal["f32", "f16", "bf16", "int8"]
+LayoutName = Literal["fused", "split"]
 
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class NativeGraph(Record):
+    """What Triton must be told of a graph that one of its own backends runs."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    # TensorRT's optimisation profiles. For another engine, the shapes to warm up on.
+    profiles: list[dict[str, ShapeRange]]
+    # How many rows Triton may batch, along axis 0; 0 for no batching.
+    max_rows: int = 0
+    # Whether zeros are valid inputs, which a warm-up can then use.
+    takes_zeros: bool = True
+    queue_requests: int = 128
 
 
 class Deployment(Record):
@@ -32,6 +51,19 @@ class Deployment(Record):
     settings: dict[str, Any]
     # How many graph runs go on at once; None fits it to the machine that serves.
     streams: int | None = None
+    # A CUDA device's index; None for the CPU.
+    gpu: int | None = None
+    # In the split layout, each graph's Triton model.
+    native: dict[str, NativeGraph] = {}
+
+    @property
+    def layout(self) -> LayoutName:
+        return "split" if self.native else "fused"
+
+    @property
+    def has_front(self) -> bool:
+        """Whether callers reach a Python-backend model. A split `tensor` model needs none."""
+        return not self.native or self.task != "tensor"
 
 
 class Verdict(Record):
@@ -62,11 +94,13 @@ class Manifest(Record):
     reference: str
     graph: str
     tolerance: float | None
+    # Facts about this task's model, for the report.
+    notes: dict[str, str] = {}
     candidates: list[Candidate]
     served_verdict: Verdict | None = None
     # Each part is kept readable, so that a rebuild can say what changed.
     cache_key: dict[str, str]
-    # SHA-256 of every other file of the version.
+    # SHA-256 of every other file of the version; `ROLE/FILE` for those of a graph's own model.
     files: dict[str, str]
 
     @classmethod

@@ -1,11 +1,13 @@
-"""The model that Triton's Python backend loads. Nothing else imports `pb_utils`."""
+"""The models that Triton's Python backend loads. Nothing else imports `pb_utils`."""
 
 import json
 import os
 import tempfile
 import threading
 import traceback
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,8 @@ import triton_python_backend_utils as pb_utils
 from slipway import wire
 from slipway.errors import InvalidRequest, Overloaded, SlipwayError
 from slipway_backend.cores import SHARE_VARIABLE
-from slipway_backend.manifest import Manifest
+from slipway_backend.manifest import GRAPH_PARAMETER, Manifest, NativeGraph
+from slipway_backend.stand_in import StandIn
 from slipway_backend.tasks import Model
 
 # Marks the line of Triton's log that says why a model did not load.
@@ -33,13 +36,14 @@ class TritonPythonModel:
         # One thread tokenises; the tokenizer's own pool would be sized by the host, not the quota.
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
         folder = Path(args["model_repository"], args["model_version"])
-        try:
-            _check_numpy()
-            self._model = Model(folder, Manifest.read(folder).deployment, _core_locks())
-        except Exception as error:
-            reason = " ".join(str(error).split())
-            message = f"{_LOAD_FAILURE} {args['model_name']}: {reason}"
-            raise pb_utils.TritonModelException(message) from error
+        with _loading(args["model_name"]):
+            deployment = Manifest.read(folder).deployment
+            parameters = json.loads(args["model_config"])["parameters"]
+            remote = {
+                role: _BlsRunner(parameters[GRAPH_PARAMETER + role]["string_value"], graph)
+                for role, graph in deployment.native.items()
+            }
+            self._model = Model(folder, deployment, _core_locks(), remote)
         # Sending waits on Triton, which an engine's stream must not.
         self._responder = ThreadPoolExecutor(1)
 
@@ -53,8 +57,7 @@ class TritonPythonModel:
 
     def _start(self, request: Any, reply: "_Reply") -> None:
         try:
-            inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-            parsed = wire.Request(inputs, json.loads(request.parameters()))
+            parsed = wire.Request(_arrays(request.inputs()), json.loads(request.parameters()))
             answer = self._model.submit(parsed, reply.is_cancelled)
         except Exception as error:
             answer = Future()
@@ -77,14 +80,75 @@ class _Reply:
         with self._lock:
             sender, self._sender = self._sender, None
         try:
-            tensors = [pb_utils.Tensor(name, array) for name, array in answer.result().items()]
-            response = pb_utils.InferenceResponse(output_tensors=tensors)
+            response = pb_utils.InferenceResponse(output_tensors=_tensors(answer.result()))
         except Exception as error:
             response = pb_utils.InferenceResponse(error=_triton_error(error))
         try:
             sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
         except pb_utils.TritonModelException as error:
             pb_utils.Logger.log_error(f"Cannot send a response: {error}")
+
+
+class _BlsRunner:
+    """Runs a graph that is a Triton model of its own, through business logic scripting."""
+
+    def __init__(self, model: str, graph: NativeGraph) -> None:
+        self._model = model
+        self._inputs = [spec.name for spec in graph.inputs]
+        self._outputs = [spec.name for spec in graph.outputs]
+
+    def run(self, inputs: wire.Tensors) -> wire.Tensors:
+        response = pb_utils.InferenceRequest(
+            model_name=self._model,
+            inputs=_tensors({name: inputs[name] for name in self._inputs}),
+            requested_output_names=self._outputs,
+            # A GPU model's outputs would otherwise stay on the GPU, out of numpy's reach.
+            preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
+        ).exec()
+        if response.has_error():
+            message = response.error().message()
+            raise Overloaded(message) if wire.QUEUE_FULL in message else RuntimeError(message)
+        # Copied, since they are views of shared memory that goes with the response.
+        return {name: array.copy() for name, array in _arrays(response.output_tensors()).items()}
+
+
+class StandInModel:
+    """Takes the name of one of Triton's native backends, in a server that lacks it."""
+
+    def initialize(self, args: dict[str, str]) -> None:
+        folder = Path(args["model_repository"], args["model_version"])
+        on_gpu = args["model_instance_kind"] == "GPU"
+        gpu = int(args["model_instance_device_id"]) if on_gpu else None
+        with _loading(args["model_name"]):
+            self._backend = StandIn(folder, json.loads(args["model_config"]), gpu)
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        try:
+            answers = self._backend.run([_arrays(request.inputs()) for request in requests])
+        except Exception as error:
+            # As the real backends do, fail the whole batch in the library's own words. Each
+            # response needs an error of its own: Triton 2.51 crashes on a shared one.
+            failures = (pb_utils.TritonError(str(error)) for _ in requests)
+            return [pb_utils.InferenceResponse(error=failure) for failure in failures]
+        return [pb_utils.InferenceResponse(output_tensors=_tensors(answer)) for answer in answers]
+
+
+def _arrays(tensors: list[Any]) -> wire.Tensors:
+    return {tensor.name(): tensor.as_numpy() for tensor in tensors}
+
+
+def _tensors(arrays: wire.Tensors) -> list[Any]:
+    return [pb_utils.Tensor(name, array) for name, array in arrays.items()]
+
+
+@contextmanager
+def _loading(model: str) -> Iterator[None]:
+    try:
+        _check_numpy()
+        yield
+    except Exception as error:
+        reason = " ".join(str(error).split())
+        raise pb_utils.TritonModelException(f"{_LOAD_FAILURE} {model}: {reason}") from error
 
 
 def _triton_error(error: BaseException) -> Any:

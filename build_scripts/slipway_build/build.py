@@ -1,20 +1,16 @@
 """A build: source, graphs, candidates, gate, publish."""
 
 import os
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
-import platformdirs
-
-from slipway import Client, SlipwayError
-from slipway_backend import engines
-from slipway_backend.manifest import Candidate, Deployment, Manifest, NewerFormat, Precision
+from slipway import Client, SlipwayError, wire
+from slipway_backend.manifest import Candidate, Deployment, Manifest, NewerFormat
 from slipway_build import (
     cache_key,
+    choices,
     gate,
     launcher,
     source,
@@ -22,14 +18,15 @@ from slipway_build import (
     trial,
     triton_config,
     triton_install,
+    workspace,
 )
 from slipway_build.gate import Probe
+from slipway_build.paddle.folder import PaddleModel
 from slipway_build.progress import say, step
 from slipway_build.recipe import Recipe
-from slipway_build.repository import Repository
+from slipway_build.repository import Repository, placement
 from slipway_build.source import Source
-
-_CACHE_VARIABLE = "SLIPWAY_CACHE"
+from slipway_build.tasks import Choice, Evidence, Variant
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,7 @@ class Plan:
     source: Source
     task: str
     samples: Path | None
-    candidates: list[tuple[str, Precision]]
+    choices: list[Choice]
     key: dict[str, str]
 
 
@@ -52,7 +49,7 @@ def build(repository: Repository, name: str, recipe: Recipe) -> Path:
     plan = _plan(repository, name, recipe)
     recipe_text = plan.recipe.render(over=repository.recipe_file(name))
     if _why_build(repository, plan):
-        with _workspace() as work:
+        with workspace.scratch() as work:
             # Asked again, since the build that we waited for may have been this one.
             if reason := _why_build(repository, plan):
                 say(f"Building {name} ({plan.task}) from {plan.source.label}: {reason}.")
@@ -69,33 +66,35 @@ def reference_probes(repository: Repository, name: str, samples: Path) -> list[P
     manifest = Manifest.read(repository.require(name))
     recipe = Recipe.read(repository.recipe_file(name))
     found = source.resolve(recipe.source, manifest.revision, repository.root)
+    # Other samples would imply other ranges than the ones that are served.
+    served = triton_config.signature_of(manifest.deployment)
+    shapes = served and {name: str(span) for name, span in served.ranges.items()}
+    recipe = recipe.model_copy(update={"samples": str(samples.absolute()), "shapes": shapes})
     task = tasks.get(manifest.deployment.task)
-    own = task.read_samples(samples)
-    with step("Taking reference answers"):
-        return task.load(found, recipe).probes(own, "your samples")
+    with step("Taking reference answers"), closing(task.load(found, recipe)) as checkpoint:
+        return checkpoint.sample_probes()
 
 
 def _plan(repository: Repository, name: str, recipe: Recipe) -> Plan:
-    candidates = _candidates(recipe)
+    choices.check_target(recipe)
     found = source.resolve(recipe.source, recipe.revision, repository.root)
     task = recipe.task or tasks.detect(found)
+    _check_options(recipe, task)
+    is_paddle = isinstance(found.graph_files, PaddleModel)
+    tried = choices.for_recipe(recipe, is_paddle)
     samples = source.local_path(recipe.samples, repository.root) if recipe.samples else None
     if samples:
         tasks.get(task).read_samples(samples)  # refuse a bad file before the long steps
     recipe = recipe.model_copy(update={"task": task, "revision": found.revision})
-    key = cache_key.compute(recipe, found, samples)
-    return Plan(name, recipe, found, task, samples, candidates, key)
+    key = cache_key.compute(recipe, found, samples, tried)
+    return Plan(name, recipe, found, task, samples, tried, key)
 
 
-def _candidates(recipe: Recipe) -> list[tuple[str, Precision]]:
-    names = [recipe.engine] if recipe.engine else ["onnxruntime", "openvino"]
-    offered = {name: engines.get(name).precisions(None) for name in names}
-    pairs = [(e, p) for e in names for p in offered[e] if recipe.precision in (None, p)]
-    if not pairs:
-        offers = "; ".join(f"{e} has {', '.join(offered[e])}" for e in names) or "none is installed"
-        wanted = f"{recipe.engine or 'No engine'} {'cannot' if recipe.engine else 'can'} run"
-        raise SlipwayError(f"{wanted} {recipe.precision or 'this'} on this machine: {offers}.")
-    return pairs
+def _check_options(recipe: Recipe, task: str) -> None:
+    for other in wire.CONTRACTS:
+        for key in {*tasks.get(other).OPTIONS} - {*tasks.get(task).OPTIONS}:
+            if getattr(recipe, key) is not None:
+                raise SlipwayError(f"{key} is set, and it does not apply to the {task} task.")
 
 
 def _why_build(repository: Repository, plan: Plan) -> str | None:
@@ -110,135 +109,98 @@ def _why_build(repository: Repository, plan: Plan) -> str | None:
         return "its manifest is damaged"
     if changed := [part for part in plan.key if manifest.cache_key.get(part) != plan.key[part]]:
         return f"changed {', '.join(changed)}"
-    for name, digest in manifest.files.items():
-        if not (folder / name).is_file() or cache_key.digest(folder / name) != digest:
-            return f"its {name} is damaged"
+    for key, digest in manifest.files.items():
+        file = repository.file(plan.name, key)
+        if not file.is_file() or cache_key.digest(file) != digest:
+            return f"its {key} is damaged"
     return None
 
 
-@contextmanager
-def _workspace() -> Iterator[Path]:
-    """A scratch folder, held by one build at a time: two at once would spoil both's timings."""
-    cache = Path(os.environ.get(_CACHE_VARIABLE) or platformdirs.user_cache_dir("slipway"))
-    cache.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(cache / "build.lock")
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        say("Waiting for another build to finish.")
-        lock.acquire()
-    work = cache.resolve() / "build-in-progress"
-    try:
-        shutil.rmtree(work, ignore_errors=True)  # of a build that was killed
-        work.mkdir(mode=0o700)
-        yield work
-    finally:
-        shutil.rmtree(work, ignore_errors=True)
-        lock.release()
-
-
 def _make(plan: Plan, work: Path) -> Path:
-    task, recipe = tasks.get(plan.task), plan.recipe
-    bundled = tasks.Samples.split(task.read_samples(task.BUNDLED_SAMPLES))
-    own = tasks.Samples.split(task.read_samples(plan.samples)) if plan.samples else None
-    with step("Loading the checkpoint"):
-        checkpoint = task.load(plan.source, recipe)
-    with step(f"Taking reference answers from {checkpoint.reference}"):
-        # The user's samples may be private, so only probes from ours go into the repository.
-        stored_probes = checkpoint.probes(bundled.gate, "bundled samples")
-        probes = stored_probes + (checkpoint.probes(own.gate, "your samples") if own else [])
-        gate.check_reference(probes)
-    graphs = work / "graphs"
+    from slipway_build.lowering import Lowering  # loads ONNX's tools, which take a second
+
+    recipe = plan.recipe.model_copy(update={"samples": plan.samples and str(plan.samples)})
+    graphs, built = work / "graphs", work / "version"
     graphs.mkdir()
-    calibration = (own.calibration if own else []) + bundled.calibration
-    variants = checkpoint.export(graphs, {p for _, p in plan.candidates}, calibration)
-    workload = checkpoint.workload((own or bundled).gate)
-    reference, graph, settings = checkpoint.reference, checkpoint.graph, checkpoint.settings()
+    built.mkdir()
+    with step("Loading the checkpoint"):
+        checkpoint = tasks.get(plan.task).load(plan.source, recipe)
+    with closing(checkpoint):
+        with step(f"Taking reference answers from {checkpoint.reference}"):
+            evidence = checkpoint.evidence()
+            gate.check_reference(evidence.gate)
+        variants = checkpoint.export(graphs, plan.choices)
+        lowering = Lowering(graphs, plan.task, checkpoint.settings(), recipe)
+        workload, limit, notes = checkpoint.workload(), checkpoint.limit, checkpoint.notes()
+        reference, graph = checkpoint.reference, checkpoint.graph
     del checkpoint  # candidates need the memory
 
-    deployments, results = {}, []
-    for index, (engine, precision) in enumerate(plan.candidates):
-        if precision not in variants:
-            reason = "calibration found no layer that stays within the limit"
-            results.append(Candidate(engine=engine, precision=precision, lost_because=reason))
-            continue
-        deployment = Deployment(
-            task=plan.task,
-            engine=engine,
-            precision=precision,
-            graphs=variants[precision].graphs,
-            f32_graphs=variants[precision].f32_graphs,
-            settings=settings,
-            streams=recipe.streams,
-        )
-        attempt = trial.Trial(
-            folder=graphs,
-            deployment=deployment,
-            probes=probes,
-            tolerance=recipe.tolerance,
-            workload=workload,
-        )
-        with step(f"Trying {engine} {precision}"):
-            results.append(trial.run(attempt, work))
-        deployments[index] = deployment
-    winner, results = _choose(results)
+    deployments: dict[int, tuple[Deployment, Variant]] = {}
+    results: list[Candidate] = []
+    with trial.Contest(graphs, evidence.gate, limit, workload) as contest:
+        for index, (choice, variant) in enumerate(variants.items()):
+            if isinstance(variant, str):
+                results.append(trial.loser(choice, variant))
+                continue
+            with step(f"Trying {choice}"):
+                try:
+                    deployments[index] = lowering.deployment(choice, variant), variant
+                except SlipwayError as error:
+                    results.append(trial.loser(choice, str(error)))
+                else:
+                    results.append(contest.judge(deployments[index][0]))
+    winner, results = trial.choose(results)
 
-    built = work / "version"
-    built.mkdir()
-    for file in variants[deployments[winner].precision].files:
-        (graphs / file).rename(built / file)
-    (built / "model.py").write_text(triton_config.MODEL_PY, encoding="utf-8")
-    gate.write(built / gate.FILE_NAME, stored_probes)
+    deployment, variant = deployments[winner]
+    deployment = lowering.collect(deployment, variant.assets, built)
+    if deployment.has_front:
+        (built / "model.py").write_text(triton_config.MODEL_PY, encoding="utf-8")
     manifest = Manifest(
-        deployment=deployments[winner],
-        # Every caller can read this, so a folder is not shown in full.
-        source=plan.source.folder.name if source.is_path(recipe.source) else recipe.source,
+        deployment=deployment,
+        # Every caller can read this, so a path is not shown in full.
+        source=Path(plan.source.label).name if source.is_path(recipe.source) else recipe.source,
         revision=recipe.revision,
         reference=reference,
         graph=graph,
         tolerance=recipe.tolerance,
+        notes=notes,
         candidates=results,
         cache_key=plan.key,
-        files={file.name: cache_key.digest(file) for file in sorted(built.iterdir())},
+        files=_digests(built, [*filter(Path.is_file, built.rglob("*"))]),
     )
     with step("Checking the winner through Triton"):
-        _check_served(plan.name, built, manifest, probes, work / "repository")
+        _check_served(plan.name, built, manifest, evidence, limit)
     return built
 
 
-def _choose(results: Sequence[Candidate]) -> tuple[int, list[Candidate]]:
-    """The fastest candidate that passed, and all of them with the reasons why the others lost."""
-    passed = {
-        index: result.items_per_second
-        for index, result in enumerate(results)
-        if result.items_per_second and not result.lost_because
-    }
-    if not passed:
-        reasons = "".join(f"\n  {r.engine} {r.precision}: {r.lost_because}" for r in results)
-        raise SlipwayError(f"No candidate passed, so nothing was published.{reasons}")
-    winner = max(passed, key=passed.__getitem__)
-    explained = list(results)
-    for index in passed.keys() - {winner}:
-        reason = f"slower: {passed[index] / passed[winner]:.0%} of the winner's speed"
-        explained[index] = results[index].model_copy(update={"lost_because": reason})
-    return winner, explained
+def _digests(built: Path, files: Sequence[Path]) -> dict[str, str]:
+    return {file.relative_to(built).as_posix(): cache_key.digest(file) for file in sorted(files)}
 
 
 def _check_served(
-    name: str, built: Path, manifest: Manifest, probes: Sequence[Probe], repository: Path
+    name: str, built: Path, manifest: Manifest, evidence: Evidence, limit: float
 ) -> None:
     """Run the gate on a real server, and write the manifest with its verdict."""
     manifest.write(built)
-    model = repository / name
-    model.mkdir(parents=True)
-    (model / triton_config.FILE_NAME).write_text(triton_config.render(1, manifest), "utf-8")
-    built.rename(model / "1")
+    repository, task = built.with_name("repository"), manifest.deployment.task
+    for target, content in placement(name, 1, built).items():
+        (repository / target).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, Path):
+            os.link(content, repository / target)
+        else:
+            (repository / target).write_text(content, "utf-8")
     with launcher.serve(repository) as server, Client(server.address, timeout=3600) as client:
-        verdict = gate.run(client, name, manifest.deployment.task, probes, manifest.tolerance)
-    if verdict.failure:
-        raise SlipwayError(
-            f"Through Triton the winner failed the gate on {verdict.failure}. "
-            "Nothing was published."
-        )
-    (model / "1").rename(built)
-    manifest.model_copy(update={"served_verdict": verdict}).write(built)
+        verdict = gate.run(client, name, task, evidence.gate, limit)
+        if verdict.failure:
+            raise SlipwayError(
+                f"Through Triton the winner failed the gate on {verdict.failure}. "
+                "Nothing was published."
+            )
+        # `verify` must not ask what a sound model cannot answer.
+        stored = [
+            probe
+            for probe in evidence.stored
+            if evidence.is_gated(probe) or not gate.run(client, name, task, [probe], limit).failure
+        ]
+    files = manifest.files | _digests(built, gate.write(built / gate.FILE_NAME, stored))
+    manifest.model_copy(update={"served_verdict": verdict, "files": files}).write(built)

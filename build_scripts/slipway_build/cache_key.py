@@ -2,23 +2,25 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
 
 import slipway
 import slipway_backend
 import slipway_build
-from slipway_backend import cpu, engines
+from slipway_backend import cpu, engines, gpu
 from slipway_backend.cores import Threads
 from slipway_build.recipe import Recipe
 from slipway_build.source import Source
+from slipway_build.tasks import Choice
 
 _LIBRARIES = (
     "numpy",
     "onnx",
     "onnx-ir",
     "onnxscript",
+    "pillow",
     "sentence-transformers",
     "tokenizers",
     "torch",
@@ -26,17 +28,22 @@ _LIBRARIES = (
 )
 
 
-def compute(recipe: Recipe, source: Source, samples: Path | None) -> dict[str, str]:
+def compute(
+    recipe: Recipe, source: Source, samples: Path | None, choices: Sequence[Choice]
+) -> dict[str, str]:
     # The samples count by their content, not by where they lie.
-    options = recipe.model_dump(exclude={"samples"}, exclude_none=True)
-    libraries = sorted([*_LIBRARIES, *["onnxruntime", "openvino"]])
+    options = recipe.model_dump(exclude={"samples", "shapes"}, exclude_none=True)
+    versions = {name: metadata.version(name) for name in _LIBRARIES}
+    # ONNX Runtime or Paddle gives the reference answers, even where it is no candidate.
+    versions |= {name: version for name in engines.ENGINES if (version := engines.version(name))}
     return {
         "checkpoint": _digest_tree(source.folder, source.files()),
         "options": json.dumps(options, sort_keys=True),
-        "samples": digest(samples) if samples else "bundled",
+        "shapes": json.dumps(recipe.shapes, sort_keys=True),
+        "samples": _digest_samples(samples) if samples else "bundled",
         "code": _code(),
-        "libraries": ", ".join(f"{name} {metadata.version(name)}" for name in libraries),
-        "device": device(),
+        "libraries": ", ".join(f"{name} {versions[name]}" for name in sorted(versions)),
+        "device": _device(recipe.gpu, choices),
     }
 
 
@@ -48,19 +55,20 @@ def digest(file: Path) -> str:
     return sha.hexdigest()
 
 
-def device() -> str:
-    features = hashlib.sha256(
-        " ".join([*sorted(cpu.features()), *_precisions()]).encode()
-    ).hexdigest()[:8]
+def _digest_samples(path: Path) -> str:
+    if path.is_file():
+        return digest(path)
+    return _digest_tree(path, filter(Path.is_file, path.rglob("*")))
+
+
+def _device(index: int | None, choices: Sequence[Choice]) -> str:
+    if index is not None:
+        card = gpu.devices()[index]
+        return f"{card.name}, compute capability {'.'.join(map(str, card.capability))}"
+    # The choices show an instruction set that is capped.
+    abilities = " ".join([*sorted(cpu.features()), *map(str, choices)])
+    features = hashlib.sha256(abilities.encode()).hexdigest()[:8]
     return f"{cpu.name()}, {Threads.fit().cores} cores, features {features}"
-
-
-def _precisions() -> list[str]:
-    return [
-        precision
-        for name in ["onnxruntime", "openvino"]
-        for precision in engines.get(name).precisions(None)
-    ]
 
 
 def _code() -> str:

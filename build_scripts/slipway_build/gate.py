@@ -4,8 +4,10 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
+from numpy.typing import NDArray
 
 from slipway.client import Caller
 from slipway.errors import InvalidRequest, Overloaded, SlipwayError, Unavailable
@@ -14,6 +16,9 @@ from slipway_build import tasks
 from slipway_build.tasks import Arguments
 
 FILE_NAME = "gate.json"
+# Beside it, with the arrays that it names as {_ARRAY: key}.
+_ARRAYS_FILE = "gate.npz"
+_ARRAY = "$array"
 
 
 class Probe(Record):
@@ -25,10 +30,9 @@ class Probe(Record):
 
 
 def run(
-    caller: Caller, model: str, task_name: str, probes: Sequence[Probe], tolerance: float | None
+    caller: Caller, model: str, task_name: str, probes: Sequence[Probe], limit: float
 ) -> Verdict:
     task = tasks.get(task_name)
-    limit = tolerance or task.LIMIT
     errors, failures = [np.zeros(0)], []
     for probe in probes:
         try:
@@ -59,19 +63,36 @@ def run(
 def check_reference(probes: Iterable[Probe]) -> None:
     for probe in probes:
         try:
-            json.dumps(probe.expected, allow_nan=False)
+            json.dumps(probe.expected, allow_nan=False, default=lambda array: None)
         except ValueError:
             raise SlipwayError(
                 f"The checkpoint is corrupt: its own answer for {probe.label} is not finite."
             ) from None
 
 
-def write(file: Path, probes: Iterable[Probe]) -> None:
-    file.write_text(json.dumps([probe.model_dump() for probe in probes]), encoding="utf-8")
+def write(file: Path, probes: Iterable[Probe]) -> list[Path]:
+    """Returns the files that it made."""
+    arrays: list[NDArray[Any]] = []
+
+    def set_aside(array: NDArray[Any]) -> dict[str, str]:
+        arrays.append(array)
+        return {_ARRAY: f"arr_{len(arrays) - 1}"}
+
+    file.write_text(json.dumps([dict(probe) for probe in probes], default=set_aside), "utf-8")
+    if not arrays:
+        return [file]
+    np.savez(file.with_name(_ARRAYS_FILE), *arrays)
+    return [file, file.with_name(_ARRAYS_FILE)]
 
 
 def read(file: Path) -> list[Probe]:
+    def restore(fields: dict[str, Any]) -> Any:
+        if fields.keys() != {_ARRAY}:
+            return fields
+        with np.load(file.with_name(_ARRAYS_FILE)) as arrays:
+            return arrays[fields[_ARRAY]]
+
     try:
-        return [Probe(**probe) for probe in json.loads(file.read_bytes())]
-    except (OSError, ValueError, TypeError) as error:
+        return [Probe(**probe) for probe in json.loads(file.read_bytes(), object_hook=restore)]
+    except (OSError, ValueError, TypeError, KeyError, BadZipFile) as error:
         raise SlipwayError(f"Cannot read {file}: {error}. Build the model again.") from None

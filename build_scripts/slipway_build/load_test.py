@@ -34,24 +34,22 @@ class Outcome:
 def run(
     connect: Callable[[], Client],
     model: str,
-    task: str,
+    method: str,
     calls: Sequence[Arguments],
+    items_a_call: int,
     users: int,
     seconds: float,
     on_progress: Callable[[float], None],
 ) -> Outcome:
-    fields = {"model": model, "method": task, "calls": calls, "connect": staticmethod(connect)}
+    fields = {"model": model, "method": method, "calls": calls, "connect": staticmethod(connect)}
     environment = Environment(user_classes=[type("ModelUser", (SlipwayUser,), fields)])
     # Locust's own statistics round to whole milliseconds, which is most of a short request.
     latencies: list[float] = []
     failed: Counter[str] = Counter()
-    items, busy_ms = 0, 0.0
+    busy_ms = 0.0
 
-    def record(
-        response_time: float, response_length: int, exception: Exception | None, **_: object
-    ) -> None:
-        nonlocal items, busy_ms
-        items += response_length
+    def record(response_time: float, exception: Exception | None, **_: object) -> None:
+        nonlocal busy_ms
         busy_ms += response_time
         if exception:
             failed[type(exception).__name__] += 1
@@ -77,7 +75,7 @@ def run(
         answered=len(latencies),
         failed=dict(failed),
         requests_per_second=len(latencies) / elapsed,
-        items_per_second=items / elapsed,
+        items_per_second=len(latencies) * items_a_call / elapsed,
         latency_ms={f"p{p}": float(np.percentile(latencies, p)) for p in _PERCENTILES if latencies},
         mean_in_flight=busy_ms / 1000 / elapsed,
     )

@@ -1,13 +1,16 @@
 """The client's task methods on a model in this process, with no server."""
 
 import tempfile
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 from slipway.calls import Call
 from slipway.client import Caller, pipeline
+from slipway.wire import Request, Tensors
 from slipway_backend.manifest import Deployment
 from slipway_backend.tasks import Model
 
@@ -17,9 +20,14 @@ T = TypeVar("T")
 class LocalCaller(Caller):
     def __init__(self, model: Model) -> None:
         self._model = model
+        self._lock = threading.Lock()
 
     def _run(self, call: Call[T]) -> T:
-        return call.merge(list(pipeline(self._model.submit, call.requests)))
+        return call.merge(list(pipeline(self._submit, call.requests)))
+
+    def _submit(self, request: Request) -> Future[Tensors]:
+        with self._lock:  # as Triton does, hand over one request at a time
+            return self._model.submit(request)
 
 
 @contextmanager

@@ -24,13 +24,14 @@ def child(
     output: int | IO[bytes],
     env: Mapping[str, str],
     cwd: Path | None = None,
+    errors: int | IO[bytes] = subprocess.STDOUT,
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run a command where Ctrl-C does not reach it. It and its children end with the block."""
     process = subprocess.Popen(
         ["/bin/sh", "-c", _WATCHED, "slipway-watcher", *command],
         stdin=subprocess.PIPE,
         stdout=output,
-        stderr=subprocess.STDOUT,
+        stderr=errors,
         env=env,
         cwd=cwd,
         start_new_session=True,

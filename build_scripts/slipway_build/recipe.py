@@ -9,11 +9,13 @@ from pydantic import Field, ValidationError, field_validator
 from tomlkit.exceptions import TOMLKitError
 
 from slipway.errors import SlipwayError
+from slipway.shapes import ShapeRange
 from slipway.wire import CONTRACTS
 from slipway_backend.engines import ENGINES
-from slipway_backend.manifest import Precision, Record, check_format_version
+from slipway_backend.manifest import LayoutName, Precision, Record, check_format_version
 
 FORMAT_VERSION = 1
+DEFAULT_QUEUE_REQUESTS = 128
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 
 Count = Annotated[int, Field(strict=True, gt=0)]
@@ -21,17 +23,44 @@ Count = Annotated[int, Field(strict=True, gt=0)]
 
 class Recipe(Record):
     format_version: Literal[1] = 1
-    # A hub id, or a folder. Relative paths start with ./ or ../ and count from the repository.
+    # A hub id or a path. Relative paths start with ./ or ../ and count from the repository.
     source: str = Field(min_length=1)
     revision: str | None = None
     task: str | None = None
     engine: str | None = None
     precision: Precision | None = None
+    target: Literal["cpu", "gpu"] | None = None
+    # Which of the machine's GPUs.
+    device: Annotated[int, Field(strict=True, ge=0)] | None = None
+    layout: LayoutName | None = None
+    # MIN:OPT:MAX by input name.
+    shapes: dict[str, str] | None = None
     samples: str | None = None
     tolerance: Annotated[float, Field(strict=True, gt=0, lt=1)] | None = None
     max_tokens: Count | None = None
     streams: Count | None = None
     queue_tokens: Count | None = None
+    queue_requests: Count | None = None
+
+    @property
+    def gpu(self) -> int | None:
+        return (self.device or 0) if self.target == "gpu" else None
+
+    @property
+    def is_split(self) -> bool:
+        return self.layout == "split" if self.layout else self.target == "gpu"
+
+    @field_validator("shapes")
+    @classmethod
+    def _ranges(cls, shapes: dict[str, str] | None) -> dict[str, str] | None:
+        return shapes and {name: str(ShapeRange.parse(text)) for name, text in shapes.items()}
+
+    @field_validator("device")
+    @classmethod
+    def _needs_gpu(cls, device: int | None, field: Any) -> int | None:
+        if device is not None and field.data.get("target") != "gpu":
+            raise ValueError("it picks a GPU, so it needs target gpu")
+        return device
 
     @field_validator("task", "engine")
     @classmethod

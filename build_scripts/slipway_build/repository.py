@@ -5,8 +5,9 @@ import os
 import shutil
 import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 from slipway.errors import SlipwayError
@@ -17,6 +18,7 @@ from slipway_build import triton_config
 # Staged files wait in the repository's root, a rename away from their places. Triton ignores files
 # there, but would try to load any folder, hidden or not.
 _STAGED = ".slipway-staged-"
+_PART_VERSION = "1"
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,15 @@ class Repository:
 
     def current(self, name: str) -> Path | None:
         """The folder of the version that is served, if Slipway has built this model."""
-        config = self.root / name / triton_config.FILE_NAME
-        try:
-            version = config.is_file() and triton_config.served_version(config.read_bytes())
-        except SlipwayError as error:
-            raise SlipwayError(f"{config.parent}: {error}. Delete it and build again.") from None
-        return config.parent / str(version) if version else None
+        version = triton_config.served_version(triton_config.read(self.root / name))
+        return self.root / name / str(version) if version else None
+
+    def file(self, name: str, key: str) -> Path:
+        """One of the current version's files, by its key in the manifest."""
+        role, _, file = key.rpartition("/")
+        if part := triton_config.parts(triton_config.read(self.root / name)).get(role):
+            return self.root / part / _PART_VERSION / file
+        return self.require(name) / key
 
     def require(self, name: str) -> Path:
         if folder := self.current(name):
@@ -68,16 +73,16 @@ class Repository:
         with self._transaction() as transaction:
             self.check_replaceable(name)
             model, previous = self.root / name, self.current(name)
-            version = str(max((int(folder.name) for folder in _versions(model)), default=0) + 1)
-            # The manifest first, since it marks the folder as ours.
-            for file in sorted(built.iterdir(), key=lambda file: file.name != manifest.FILE_NAME):
-                if file.is_file():
-                    shutil.copyfile(file, transaction.stage(model / version / file.name))
-            config = triton_config.render(int(version), Manifest.read(built))
-            transaction.stage(model / triton_config.FILE_NAME).write_text(config, "utf-8")
+            version = str(self._next_version(name, Manifest.read(built)))
+            for target, content in placement(name, int(version), built).items():
+                if isinstance(content, Path):
+                    shutil.copyfile(content, transaction.stage(self.root / target))
+                else:
+                    transaction.stage(self.root / target).write_text(content, "utf-8")
             if recipe is not None:
                 transaction.stage(self.recipe_file(name)).write_text(recipe, "utf-8")
-            transaction.commit()
+            transaction.commit(decisive=model / triton_config.FILE_NAME)
+            self._remove_unused_parts(name)
             # The previous version stays, for the server that is still running it.
             for folder in _versions(model):
                 is_ours = (folder / manifest.FILE_NAME).exists()
@@ -90,7 +95,30 @@ class Repository:
         if not file.exists() or file.read_text(encoding="utf-8-sig") != recipe:
             with self._transaction() as transaction:
                 transaction.stage(file).write_text(recipe, "utf-8")
-                transaction.commit()
+                transaction.commit(decisive=file)
+
+    def _next_version(self, name: str, built: Manifest) -> int:
+        last = max((int(folder.name) for folder in _versions(self.root / name)), default=0)
+        # A renamed model keeps its parts, and so may hold the names that this one's would take.
+        return next(
+            version
+            for version in count(last + 1)
+            if not any((self.root / p).exists() for p in _parts(name, version, built).values())
+        )
+
+    def _remove_unused_parts(self, name: str) -> None:
+        configs = {}
+        for model in self.models():
+            with suppress(SlipwayError, OSError):
+                configs[model] = triton_config.read(self.root / model)
+        used = {
+            part for config in configs.values() for part in triton_config.parts(config).values()
+        }
+        for model, config in configs.items():
+            owner = triton_config.owner(config)
+            is_orphan = owner is not None and (owner == name or not (self.root / owner).exists())
+            if is_orphan and model not in used:
+                shutil.rmtree(self.root / model, ignore_errors=True)
 
     @contextmanager
     def _transaction(self) -> Iterator["_Transaction"]:
@@ -116,7 +144,8 @@ class _Transaction:
         self._staged[target] = self._root / f"{_STAGED}{len(self._staged)}"
         return self._staged[target]
 
-    def commit(self) -> None:
+    def commit(self, decisive: Path) -> None:
+        """A failure before `decisive` is in place undoes it all."""
         # A power cut must not leave a published name on data that never reached the disk.
         for staged in self._staged.values():
             with _opened(staged) as descriptor:
@@ -128,8 +157,31 @@ class _Transaction:
                 undo.callback(shutil.rmtree, folder)
             for target, staged in self._staged.items():
                 staged.replace(target)
-                if target.name == triton_config.FILE_NAME:
+                if target == decisive:
                     undo.pop_all()  # from here on the new version is the served one
+
+
+def placement(name: str, version: int, built: Path) -> dict[Path, Path | str]:
+    """A version's files in a repository, each with its source or its text. The config is last."""
+    described = Manifest.read(built)
+    parts = _parts(name, version, described)
+    placed: dict[Path, Path | str] = {}
+    for role, part in parts.items():
+        config = triton_config.render_part(name, described.deployment, role)
+        placed[Path(part, triton_config.FILE_NAME)] = config
+    # The manifest first, since it marks the folder as ours.
+    for key in (manifest.FILE_NAME, *described.files):
+        role, _, file = key.rpartition("/")
+        folder = Path(parts[role], _PART_VERSION) if role else Path(name, str(version))
+        placed[folder / file] = built / key
+    placed[Path(name, triton_config.FILE_NAME)] = triton_config.render(version, described, parts)
+    return placed
+
+
+def _parts(name: str, version: int, built: Manifest) -> dict[str, str]:
+    """Each version has native models of its own, so that one config switches them all."""
+    roles = built.deployment.native if built.deployment.has_front else {}
+    return {role: f"{name}.{role}.v{version}" for role in roles}
 
 
 def _versions(model: Path) -> list[Path]:

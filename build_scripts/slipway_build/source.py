@@ -1,15 +1,20 @@
-"""Finds a checkpoint's files, in a folder or on the Hugging Face Hub."""
+"""Finds a checkpoint's files, on this machine or on the Hugging Face Hub."""
 
 import json
 import os
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from slipway.errors import SlipwayError
 
+if TYPE_CHECKING:
+    from slipway_build.tensor.files import GraphFiles
+
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja"]
+_PADDLE = ["*.pdiparams", "*.pdmodel", "inference.yml"]
 _SAFETENSORS = "model*.safetensors"
 _PICKLES = "pytorch_model*.bin"
 # Other runtimes' copies of the weights, and their settings.
@@ -21,6 +26,18 @@ class Source:
     label: str
     folder: Path
     revision: str | None
+    # If the source is one file of the folder.
+    file: Path | None = None
+
+    @cached_property
+    def graph_files(self) -> "GraphFiles | None":
+        """The ready-made graph that this source is, unless it is a `transformers` checkpoint."""
+        from slipway_build.tensor import files
+
+        has_weights = any(self.folder.glob(_SAFETENSORS)) or any(self.folder.glob(_PICKLES))
+        if not self.file and (has_weights or self.has("modules.json")):
+            return None
+        return files.find(self.file or self.folder)
 
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
@@ -61,6 +78,8 @@ class Source:
 
     def files(self) -> list[Path]:
         """Those that decide the model's answers."""
+        if self.graph_files:
+            return self.graph_files.files
         files: set[Path] = set()
         for folder in (self.folder / name for name in {"", *self.module_folders()}):
             weights = _SAFETENSORS if any(folder.glob(_SAFETENSORS)) else _PICKLES
@@ -74,7 +93,9 @@ def is_path(source: str) -> bool:
 
 def recipe_path(path: Path, repository: Path) -> str:
     """How a recipe names a local file: from the repository, if the two could move together."""
-    path, repository = path.resolve(), repository.resolve()
+    # A link to a file stays one: what lies beside the link belongs to it, as in a hub's cache.
+    path = path.parent.resolve() / path.name if path.is_file() else path.resolve()
+    repository = repository.resolve()
     if not path.is_relative_to(repository.parent):
         return str(path)
     relative = os.path.relpath(path, repository)
@@ -90,13 +111,14 @@ def resolve(source: str, revision: str | None, repository: Path) -> Source:
     if not is_path(source):
         folder = _download(source, revision)
         return Source(source, folder, revision=folder.name)
-    folder = local_path(source, repository)
-    if not folder.is_dir():
-        problem = "is a file" if folder.exists() else "does not exist"
-        raise SlipwayError(f"{folder} {problem}. The source is a checkpoint's folder or hub id.")
+    path = local_path(source, repository)
+    if not path.exists():
+        raise SlipwayError(f"{path} does not exist. The source is a file, a folder or a hub id.")
     if revision:
-        raise SlipwayError(f"A revision applies to a hub id, and {folder} is a folder.")
-    return Source(str(folder), folder, revision=None)
+        raise SlipwayError(f"A revision applies to a hub id, and {path} is on this machine.")
+    if path.is_dir():
+        return Source(str(path), path, revision=None)
+    return Source(str(path), path.parent, revision=None, file=path)
 
 
 def _download(hub_id: str, revision: str | None) -> Path:
@@ -117,7 +139,7 @@ def _download(hub_id: str, revision: str | None) -> Path:
         if is_cached or not sys.stderr.isatty():
             disable_progress_bars()
         modules = [f"*/{_SAFETENSORS}", f"*/{_PICKLES}"]
-        folder = fetch([*_DESCRIPTIONS, _SAFETENSORS, *modules], revision)
+        folder = fetch([*_DESCRIPTIONS, _SAFETENSORS, *modules, *_PADDLE], revision)
         return folder if any(folder.glob(_SAFETENSORS)) else fetch([_PICKLES], folder.name)
     except errors.GatedRepoError:
         problem = "is gated. Accept its terms on huggingface.co, then run `hf auth login`."

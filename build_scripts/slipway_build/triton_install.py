@@ -11,8 +11,10 @@ from importlib import metadata
 from pathlib import Path
 
 from slipway.errors import SlipwayError
+from slipway_backend.engines import ENGINES
 
 _STUB = "triton_python_backend_stub"
+_STAND_IN = "from slipway_backend.triton import StandInModel as TritonPythonModel\n"
 _MIN_GLIBC = (2, 35)
 
 
@@ -35,6 +37,10 @@ def find(scratch: Path) -> Triton:
     for file in filter(Path.is_file, (root / "backends" / "python").iterdir()):
         shutil.copy(file, backend)
     (backend / _STUB).symlink_to(stub)
+    # The wheel has no native backend, but a Python-based one may take the name of one.
+    for engine in (name for name, facts in ENGINES.items() if facts.native):
+        backend.with_name(engine).mkdir()
+        (backend.with_name(engine) / "model.py").write_text(_STAND_IN, encoding="utf-8")
     command = [str(root / "bin" / "tritonserver"), f"--backend-directory={backend.parent}"]
     return Triton(command, env, embedded=True)
 

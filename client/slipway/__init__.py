@@ -14,6 +14,7 @@ __all__ = [
     "ModelStatus",
     "Overloaded",
     "Ranked",
+    "Signature",
     "SlipwayError",
     "Tls",
     "Unavailable",
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from slipway.client import Client
     from slipway.connection import Tls
     from slipway.results import Decision, ModelStatus, Ranked
+    from slipway.signature import Signature
 else:
     # Triton's model processes import slipway.wire, and must not load gRPC along with it.
     _MODULES = {
@@ -32,6 +34,7 @@ else:
         "Decision": "results",
         "ModelStatus": "results",
         "Ranked": "results",
+        "Signature": "signature",
         "Tls": "connection",
     }
 

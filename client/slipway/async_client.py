@@ -3,18 +3,20 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import grpc.aio
+from numpy.typing import ArrayLike
 from tritonclient.grpc import service_pb2
 
 from slipway import calls, protocol
-from slipway.calls import Call
+from slipway.calls import Arrays, Call
 from slipway.connection import READY_POLL_SECONDS, Connection
 from slipway.errors import InvalidRequest, SlipwayError, Unavailable
 from slipway.results import Decision, ModelStatus, Ranked
+from slipway.signature import Signature
 from slipway.wire import Floats, Tensors
 
 T = TypeVar("T")
@@ -52,6 +54,10 @@ class AsyncClient(Connection):
         """One decision a text."""
         return await self._run(calls.classify(model, texts, truncate))
 
+    async def infer(self, model: str, inputs: Mapping[str, ArrayLike]) -> Arrays:
+        """A `tensor` model's outputs by name. No array is converted to another type."""
+        return await self._run(calls.infer(model, inputs))
+
     async def wait_ready(self, timeout: float = 60.0) -> None:
         """Return once the server has loaded its models, or raise `Unavailable`."""
         deadline = time.monotonic() + timeout
@@ -76,8 +82,23 @@ class AsyncClient(Connection):
                 models.append(protocol.model_status(model, response.config))
         return models
 
+    async def signature(self, model: str) -> Signature:
+        """A `tensor` model's inputs, their ranges, and its outputs."""
+        if found := await self._fetch_signature(model):
+            return found
+        raise protocol.no_signature(model)
+
+    async def _fetch_signature(self, model: str) -> Signature | None:
+        with self._typed_errors():
+            request = service_pb2.ModelConfigRequest(name=model)
+            response = await self._stub.ModelConfig(request, **self._settings())
+        self._signatures[model] = protocol.signature(response.config)
+        return self._signatures[model]
+
     async def _run(self, call: Call[T]) -> T:
         try:
+            if self._is_in_doubt(call) and (signature := await self._fetch_signature(call.model)):
+                signature.check(call.requests[0].inputs)
             with self._typed_errors():
                 return call.merge(await self._exchange(call))
         except InvalidRequest as refusal:

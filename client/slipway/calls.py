@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from slipway import wire
 from slipway.errors import InvalidRequest
@@ -12,6 +13,7 @@ from slipway.results import Decision, Ranked
 from slipway.wire import Floats, Option, Request, Tensors
 
 T = TypeVar("T")
+Arrays = dict[str, NDArray[Any]]
 
 # A request is about 4,000 tokens: enough for the server to pack well, and little enough that one
 # caller's requests in flight take a small share of its queue.
@@ -62,6 +64,33 @@ def classify(model: str, texts: Iterable[str], truncate: bool) -> Call[list[Deci
         return [decision for response in responses for decision in _decisions(response)]
 
     return Call(model, "classify", _requests("texts", texts, {"truncate": truncate}), merge)
+
+
+def infer(model: str, inputs: Mapping[str, ArrayLike]) -> Call[Arrays]:
+    def merge(responses: Sequence[Tensors]) -> Arrays:
+        return {name: array.copy() for name, array in responses[0].items()}  # to be writable
+
+    if not isinstance(inputs, Mapping) or not all(isinstance(name, str) for name in inputs):
+        raise InvalidRequest(
+            f"inputs is of type {type(inputs).__name__}; pass a dict of arrays by input name."
+        )
+    arrays = {name: _array(name, value) for name, value in inputs.items()}
+    if (size := sum(array.nbytes for array in arrays.values())) > wire.MAX_TENSOR_BYTES:
+        raise InvalidRequest(
+            f"inputs come to {size:,} bytes; the limit is {wire.MAX_TENSOR_BYTES:,} a request."
+        )
+    return Call(model, "tensor", [Request(arrays)], merge)
+
+
+def _array(name: str, value: ArrayLike) -> NDArray[Any]:
+    try:
+        array = np.atleast_1d(np.asarray(value))  # Triton has no scalars
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidRequest(f"Input {name!r} is not an array: {error}") from None
+    native = array.dtype.newbyteorder("=")
+    if native not in wire.DTYPES.values():
+        raise InvalidRequest(f"Input {name!r} is {array.dtype}; it must hold numbers or booleans.")
+    return np.asarray(array, native)
 
 
 def _decisions(response: Tensors) -> Iterator[Decision]:

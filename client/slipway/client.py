@@ -3,18 +3,20 @@
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
 import grpc
+from numpy.typing import ArrayLike
 from tritonclient.grpc import service_pb2
 
 from slipway import calls, protocol
-from slipway.calls import Call
+from slipway.calls import Arrays, Call
 from slipway.connection import READY_POLL_SECONDS, Connection
 from slipway.errors import InvalidRequest, SlipwayError, Unavailable
 from slipway.results import Decision, ModelStatus, Ranked
+from slipway.signature import Signature
 from slipway.wire import Floats, Request, Tensors
 
 T = TypeVar("T")
@@ -42,6 +44,10 @@ class Caller(ABC):
         """One decision a text."""
         return self._run(calls.classify(model, texts, truncate))
 
+    def infer(self, model: str, inputs: Mapping[str, ArrayLike]) -> Arrays:
+        """A `tensor` model's outputs by name. No array is converted to another type."""
+        return self._run(calls.infer(model, inputs))
+
     @abstractmethod
     def _run(self, call: Call[T]) -> T: ...
 
@@ -50,6 +56,9 @@ class Client(Connection, Caller):
     """Calls a Triton server over gRPC. Threads may share one."""
 
     _grpc = grpc
+
+    def _prepare(self) -> None:
+        self._stub  # noqa: B018  # now, or threads could each make a channel of their own
 
     def __enter__(self) -> "Client":
         return self
@@ -83,8 +92,23 @@ class Client(Connection, Caller):
                 models.append(protocol.model_status(model, response.config))
         return models
 
+    def signature(self, model: str) -> Signature:
+        """A `tensor` model's inputs, their ranges, and its outputs."""
+        if found := self._fetch_signature(model):
+            return found
+        raise protocol.no_signature(model)
+
+    def _fetch_signature(self, model: str) -> Signature | None:
+        with self._typed_errors():
+            request = service_pb2.ModelConfigRequest(name=model)
+            response = self._stub.ModelConfig(request, **self._settings())
+        self._signatures[model] = protocol.signature(response.config)
+        return self._signatures[model]
+
     def _run(self, call: Call[T]) -> T:
         try:
+            if self._is_in_doubt(call) and (signature := self._fetch_signature(call.model)):
+                signature.check(call.requests[0].inputs)
             with self._typed_errors():
                 return call.merge(self._exchange(call))
         except InvalidRequest as refusal:

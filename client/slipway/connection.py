@@ -12,7 +12,9 @@ import grpc
 from tritonclient.grpc import service_pb2_grpc
 
 from slipway import protocol
-from slipway.errors import Unavailable
+from slipway.calls import Call
+from slipway.errors import InvalidRequest, Unavailable
+from slipway.signature import Signature
 
 DEFAULT_ADDRESS = "127.0.0.1:8001"
 READY_POLL_SECONDS = 0.05
@@ -66,6 +68,11 @@ class Connection:
         self._metadata = tuple((key.lower(), value) for key, value in (metadata or {}).items())
         self._options = _channel_options(retries)
         self._credentials = tls.credentials() if tls else None
+        self._signatures: dict[str, Signature | None] = {}
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """A subclass's chance to make the channel before its first use."""
 
     # Made on first use, since an asyncio channel belongs to the loop that is running then.
     @cached_property
@@ -77,6 +84,22 @@ class Connection:
     @cached_property
     def _stub(self) -> Any:
         return service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+
+    def _is_in_doubt(self, call: Call[Any]) -> bool:
+        """Whether a `tensor` call must be checked against the model's signature as it is now.
+
+        Callers check because a native backend would fail a bad request's whole batch, with an
+        error that does not say what it expected. A remembered signature may be out of date, so it
+        can pass a call but never refuse one.
+        """
+        if call.task != "tensor":
+            return False
+        try:
+            if signature := self._signatures[call.model]:
+                signature.check(call.requests[0].inputs)
+        except (KeyError, InvalidRequest):
+            return True
+        return False
 
     def _settings(self, timeout: float | None = None) -> dict[str, Any]:
         return {
@@ -111,7 +134,8 @@ def _channel_options(retries: int) -> list[tuple[str, int | str]]:
             "backoffMultiplier": 3,
             "retryableStatusCodes": ["UNAVAILABLE"],
         }
-        method = {"service": "inference.GRPCInferenceService", "method": "ModelInfer"}
-        config = {"methodConfig": [{"name": [method], "retryPolicy": policy}]}
+        service = "inference.GRPCInferenceService"
+        methods = [{"service": service, "method": name} for name in ("ModelInfer", "ModelConfig")]
+        config = {"methodConfig": [{"name": methods, "retryPolicy": policy}]}
         options.append(("grpc.service_config", json.dumps(config)))
     return options

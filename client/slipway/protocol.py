@@ -17,6 +17,7 @@ from slipway import wire
 from slipway.calls import Call
 from slipway.errors import DeadlineExceeded, InvalidRequest, Overloaded, SlipwayError, Unavailable
 from slipway.results import ModelStatus
+from slipway.signature import PARAMETER, Signature
 
 # tritonclient ships no types for its protobuf messages.
 Message = Any
@@ -71,6 +72,16 @@ def translate(error: grpc.RpcError, address: str, timeout: float) -> SlipwayErro
             return DeadlineExceeded(f"The server at {address} did not answer within {timeout:g} s.")
         case code:
             return SlipwayError(f"The server at {address} answered {code.name}: {details}")
+
+
+def signature(config: Message) -> Signature | None:
+    if PARAMETER not in config.parameters:
+        return None
+    return Signature.from_json(config.parameters[PARAMETER].string_value)
+
+
+def no_signature(model: str) -> InvalidRequest:
+    return InvalidRequest(f"Model {model!r} is not one of Slipway's tensor models.")
 
 
 def explain(call: Call[Any], error: InvalidRequest, models: Sequence[ModelStatus]) -> SlipwayError:

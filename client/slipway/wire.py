@@ -17,6 +17,16 @@ Option = bool | int | str
 MAX_ITEMS = 1024
 MAX_TEXT_BYTES = 1 << 20
 MAX_REQUEST_BYTES = 4 << 20
+# Of a `tensor` request. gRPC itself stops at twice this.
+MAX_TENSOR_BYTES = 1 << 30
+
+# Triton's names for the types that a `tensor` model may use.
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(bool),
+    **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"INT{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"UINT{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
 
 # Triton uses UNAVAILABLE both for a full queue and for a server that is not ready. These are its
 # own words for the first; the backend's queue uses them too, so callers look for one phrase.
@@ -68,7 +78,14 @@ CONTRACTS = {
         ),
         options=_TEXT_OPTIONS,
     ),
+    # Its tensors are the model's own (see signature).
+    "tensor": Contract(inputs=(), outputs=(), options={}),
 }
+
+
+def method(task: str) -> str:
+    """The name of the client's method for a task."""
+    return "infer" if task == "tensor" else task
 
 
 def bytes_tensor(items: list[bytes]) -> NDArray[np.object_]:
@@ -80,9 +97,8 @@ def check_options(task: str, options: Mapping[str, object]) -> None:
     known = CONTRACTS[task].options
     for name, value in options.items():
         if name not in known:
-            raise InvalidRequest(
-                f"Unknown option {name[:60]!r}; {task} takes {', '.join(sorted(known))}."
-            )
+            takes = ", ".join(sorted(known)) or "none"
+            raise InvalidRequest(f"Unknown option {name[:60]!r}; {task} takes {takes}.")
         if type(value) is not known[name]:
             raise InvalidRequest(
                 f"Option {name} is {value!r:.60}; it must be of type {known[name].__name__}."

@@ -4,7 +4,12 @@ import os
 import sys
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from slipway.errors import InvalidRequest, SlipwayError
 from slipway.wire import Tensors
 from slipway_backend import cpu
 from slipway_backend.cores import Threads
@@ -31,9 +36,15 @@ def precisions(gpu: int | None) -> list[Precision]:
 
 
 def load(graph: Path, precision: Precision, threads: Threads, gpu: int | None) -> "RequestRunner":
+    model = _core.read_model(str(graph))
+    if doubles := [port for port in model.inputs if port.element_type == openvino.Type.f64]:
+        raise SlipwayError(f"OpenVINO would compute the FP64 {doubles[0].any_name!r} in fp32.")
+    hint = "bf16" if precision != "f32" and _has_bf16() else "f32"
+    if precision == "bf16" and any(map(_is_cast_to_bf16, model.get_ops())):
+        hint = "dynamic"  # the graph's own types
     config = {
         # Left unset, OpenVINO would choose bf16 by itself.
-        "INFERENCE_PRECISION_HINT": "bf16" if precision != "f32" and _has_bf16() else "f32",
+        "INFERENCE_PRECISION_HINT": hint,
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(_ACTIVATION_GROUP if precision == "int8" else 0),
         "NUM_STREAMS": threads.streams,
         "INFERENCE_NUM_THREADS": threads.streams * threads.per_stream,
@@ -41,19 +52,22 @@ def load(graph: Path, precision: Precision, threads: Threads, gpu: int | None) -
         # Every model's process would pin its threads to the same cores.
         "ENABLE_CPU_PINNING": False,
     }
-    return RequestRunner(_core.compile_model(str(graph), "CPU", config), threads.streams)
+    # Taken now: a compiled port also has the names of the nodes that were folded into it.
+    inputs = [port.node.friendly_name for port in model.inputs]
+    return RequestRunner(_core.compile_model(model, "CPU", config), inputs, threads.streams)
 
 
 class RequestRunner:
-    def __init__(self, model: openvino.CompiledModel, streams: int) -> None:
-        # A port also takes on the names of the nodes that were folded into it.
-        self._inputs = [port.node.friendly_name for port in model.inputs]
+    def __init__(self, model: openvino.CompiledModel, inputs: list[str], streams: int) -> None:
+        self._inputs = inputs
         self._outputs = [port.names for port in model.outputs]
         self._idle: SimpleQueue[openvino.InferRequest] = SimpleQueue()
         for _ in range(streams):
             self._idle.put(model.create_infer_request())
 
     def run(self, inputs: Tensors) -> Tensors:
+        for name in self._inputs:
+            _check_width(name, inputs[name])
         request = self._idle.get()
         try:
             outputs = request.infer([inputs[name] for name in self._inputs], share_inputs=True)
@@ -61,6 +75,22 @@ class RequestRunner:
             self._idle.put(request)
         arrays = zip(self._outputs, outputs.to_tuple(), strict=True)
         return {name: array for names, array in arrays for name in names}
+
+
+def _check_width(name: str, array: NDArray[Any]) -> None:
+    """OpenVINO's CPU kernels hold every integer in 32 bits, and clamp the rest without a word."""
+    is_wide = array.dtype.kind in "iu" and not np.can_cast(array.dtype, np.int32)
+    if is_wide and array.size and not -(1 << 31) <= array.min() <= array.max() < 1 << 31:
+        raise InvalidRequest(
+            f"Input {name!r} holds a value past 32 bits, which OpenVINO cannot compute with. "
+            "Build the model with --engine onnxruntime."
+        )
+
+
+def _is_cast_to_bf16(node: openvino.Node) -> bool:
+    return bool(
+        node.get_type_name() == "Convert" and node.get_output_element_type(0) == openvino.Type.bf16
+    )
 
 
 def _has_bf16() -> bool:

@@ -26,6 +26,9 @@ class Resources:
     runners: Mapping[str, engines.Runner]
     threads: Threads
     core_locks: Path
+    on_gpu: bool = False
+    # False when the graphs are other Triton models, which cannot be called while this one loads.
+    needs_warm_up: bool = True
 
 
 class Task(Protocol):
@@ -39,19 +42,22 @@ class Task(Protocol):
 class Model:
     """A task on its engine: all of serving that is not Triton."""
 
-    def __init__(self, folder: Path, deployment: Deployment, core_locks: Path) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        deployment: Deployment,
+        core_locks: Path,
+        remote: Mapping[str, engines.Runner] | None = None,
+    ) -> None:
+        """`remote` runs the graphs elsewhere. Without it, the engine loads them here."""
         if deployment.task not in wire.CONTRACTS:
             raise SlipwayError(f"This Slipway has no {deployment.task!r} task. Upgrade it.")
-        engine = engines.get(deployment.engine)
-        threads = Threads.fit(deployment.streams)
-        precision, graphs = deployment.precision, deployment.graphs
-        if precision not in engine.precisions(None):
-            precision, graphs = "f32", deployment.f32_graphs
-        runners = {
-            role: engine.load(folder / file, precision, threads, None)
-            for role, file in graphs.items()
-        }
-        resources = Resources(folder, deployment.settings, runners, threads, core_locks)
+        on_gpu = deployment.gpu is not None
+        threads = Threads.fit(deployment.streams, on_gpu=on_gpu)
+        runners = remote or _load(folder, deployment, threads)
+        resources = Resources(
+            folder, deployment.settings, runners, threads, core_locks, on_gpu, not remote
+        )
         self._name = deployment.task
         self._task: Task = import_module(f"{__name__}.{deployment.task}").load(resources)
 
@@ -63,3 +69,18 @@ class Model:
 
     def close(self) -> None:
         self._task.close()
+
+
+def _load(folder: Path, deployment: Deployment, threads: Threads) -> dict[str, engines.Runner]:
+    engine, gpu = engines.get(deployment.engine), deployment.gpu
+    precision, graphs = deployment.precision, deployment.graphs
+    if not (precisions := engine.precisions(gpu)):
+        raise SlipwayError(
+            f"it was built for GPU {gpu}, which {deployment.engine} cannot use on this machine. "
+            "Build it again here."
+        )
+    if precision not in precisions and deployment.f32_graphs:
+        precision, graphs = "f32", deployment.f32_graphs
+    return {
+        role: engine.load(folder / file, precision, threads, gpu) for role, file in graphs.items()
+    }

@@ -1,16 +1,15 @@
 """Runs queued texts through the engine, a tile at a time on each stream."""
 
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import InvalidStateError
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import numpy as np
 
 from slipway.errors import SlipwayError
 from slipway.wire import Floats, Tensors
-from slipway_backend.cores import CoreShare
+from slipway_backend.streams import CANCEL_CHECK_SECONDS, Streams
 from slipway_backend.tasks import Resources
 from slipway_backend.text.packing import Layout, tile_tensors
 from slipway_backend.text.scheduler import Job, Scheduler, Tile
@@ -20,11 +19,9 @@ OUTPUT = "output"
 # copy a table into memory for each graph, while a mapped file costs only the rows in use.
 WORD_TABLE_FILE = "word_vectors.npy"
 WORD_VECTORS = "word_vectors"
-# Asking Triton whether a caller has gone is a round trip, so only waiting requests are asked about.
-_CANCEL_CHECK_SECONDS = 0.2
 
 
-class Batcher:
+class Batcher(Streams[Tile]):
     def __init__(
         self, resources: Resources, layout: Layout, outputs: Callable[[Floats], Tensors]
     ) -> None:
@@ -34,20 +31,7 @@ class Batcher:
         self._word_table = np.asarray(np.load(table, mmap_mode="r")) if table.exists() else None
         self._outputs = outputs
         self._scheduler = Scheduler(layout)
-        # Guards the scheduler, the jobs' counters and the two fields below.
-        self._changed = threading.Condition()
-        self._idle_streams = resources.threads.streams
-        self._closing = False
-        self._streams = [
-            threading.Thread(
-                target=self._work,
-                args=(CoreShare(resources.core_locks, resources.threads, stream),),
-                daemon=True,
-            )
-            for stream in range(resources.threads.streams)
-        ]
-        for stream in self._streams:
-            stream.start()
+        super().__init__(resources.core_locks, resources.threads)
 
     @property
     def waiting_tokens(self) -> int:
@@ -61,46 +45,31 @@ class Batcher:
             self._scheduler.add(job)
             self._changed.notify()
 
-    def close(self) -> None:
-        with self._changed:
-            self._closing = True
-            self._changed.notify_all()
-        for stream in self._streams:
-            stream.join()
+    def _has_work(self) -> bool:
+        return self._scheduler.waiting_tokens > 0
 
-    def _work(self, cores: CoreShare) -> None:
-        with closing(cores):
-            while tile := self._next_tile():
-                places = [place for row in tile.rows for place in row]
-                finished = []
-                try:
-                    with cores.hold():
-                        rows = self._run(tile)
-                    for (job, item), row in zip(places, rows[: len(places)], strict=True):
-                        job.rows[item] = row
-                except Exception as error:
-                    for job in {place.job for place in places}:
-                        self._fail(job, error)
-                with self._changed:
-                    self._idle_streams += 1
-                    for job, _ in places:
-                        job.unfinished -= 1
-                        if not job.unfinished:
-                            finished.append(job)
-                for job in finished:
-                    self._settle(job)
-                self._drop_cancelled()
+    def _take(self, idle_streams: int) -> Tile:
+        return self._scheduler.next_tile(idle_streams)
 
-    def _next_tile(self) -> Tile | None:
+    def _compute(self, tile: Tile) -> None:
+        places = [place for row in tile.rows for place in row]
+        try:
+            for (job, item), row in zip(places, self._run(tile)[: len(places)], strict=True):
+                job.rows[item] = row
+        except Exception as error:
+            for job in {place.job for place in places}:
+                self._fail(job, error)
+
+    def _finish(self, tile: Tile) -> None:
+        finished = []
         with self._changed:
-            self._changed.wait_for(lambda: self._scheduler.waiting_tokens or self._closing)
-            if not self._scheduler.waiting_tokens:
-                return None
-            tile = self._scheduler.next_tile(self._idle_streams)
-            self._idle_streams -= 1
-            if self._scheduler.waiting_tokens:
-                self._changed.notify()
-            return tile
+            for job, _ in (place for row in tile.rows for place in row):
+                job.unfinished -= 1
+                if not job.unfinished:
+                    finished.append(job)
+        for job in finished:
+            self._settle(job)
+        self._drop_cancelled()
 
     def _run(self, tile: Tile) -> Floats:
         items = [[job.items[item] for job, item in row] for row in tile.rows]
@@ -114,7 +83,7 @@ class Batcher:
             now = time.monotonic()
             with self._changed:
                 window = self._scheduler.window()
-                stale = [job for job in window if now - job.checked_at > _CANCEL_CHECK_SECONDS]
+                stale = [job for job in window if now - job.checked_at > CANCEL_CHECK_SECONDS]
                 for job in stale:
                     job.checked_at = now
             gone = [job for job in stale if job.cancelled()]

@@ -20,6 +20,8 @@ _RUN_COST = 64
 _DOUBLING_WIDTH = 900
 # Rows are tried at the lead's width and up to this one, where more texts can fill the gaps.
 _WIDEST_TRIED = 128
+# Pooling takes memory for each text times each token. A power of four, as counts are padded to.
+MAX_TEXTS = 256
 
 
 class Layout(Record):
@@ -31,10 +33,12 @@ class Layout(Record):
     max_width: int
     # RoBERTa numbers positions from pad_id + 1, and does not count the padding token in a text.
     positions_follow_pad: bool = False
+    # Large enough to bury a run's fixed cost, small enough that an urgent request waits little.
+    tile_tokens: int = 1024
 
 
 def choose_rows(lengths: Sequence[int], lead: int, budget: int, layout: Layout) -> list[list[int]]:
-    """Choose the tile of about `budget` tokens that is cheapest for each real token.
+    """Choose the tile of one row, or of up to `budget` tokens, that is cheapest for each real one.
 
     `lengths` ascend, and the result is indices into them, row by row. It includes `lead`.
     """
@@ -52,7 +56,8 @@ def choose_rows(lengths: Sequence[int], lead: int, budget: int, layout: Layout) 
             cost = (
                 _RUN_COST + len(rows) * real_width * (1 + real_width / _DOUBLING_WIDTH)
             ) / tokens
-            if cost < best_cost and _is_usual_shape(len(rows), real_width):
+            fits = len(rows) == 1 or len(rows) * real_width <= budget
+            if cost < best_cost and fits and _is_usual_shape(len(rows), real_width):
                 best, best_cost = rows[:], cost
             if (len(rows) + 1) * real_width > budget:
                 break
@@ -65,10 +70,11 @@ def _fill_rows(
     """Rows and their token counts. After `lead`, each gap takes the longest text that fits it."""
     left, indices = list(lengths), list(range(len(lengths)))
     position = lead
-    while position >= 0:
+    fewest_left = len(left) - MAX_TEXTS
+    while position >= 0 and len(left) > fewest_left:
         row: list[int] = []
         used = 0
-        while position >= 0 and (packed or not row):
+        while position >= 0 and len(left) > fewest_left and (packed or not row):
             used += left.pop(position)
             row.append(indices.pop(position))
             position = bisect_right(left, width - used) - 1

@@ -14,14 +14,12 @@ from slipway_backend.text.tokenizing import Item
 MAIN_GRAPH = "encoder"
 # With int8, some texts run on the unquantised graph (see routing).
 EXACT_GRAPH = "exact_encoder"
-# Large enough to bury a run's fixed cost, small enough that an urgent request waits little.
-TILE_TOKENS = 1024
 # The exact graph has little work, and smaller tiles save the memory of its buffers and kernels.
-_TILE_TOKENS_BY_GRAPH = {MAIN_GRAPH: TILE_TOKENS, EXACT_GRAPH: 384}
+_SHARE_OF_TILE = {MAIN_GRAPH: 1, EXACT_GRAPH: 3 / 8}
 # Below this, a run's fixed cost outweighs sharing the work with an idle stream.
 _MIN_SHARE_TOKENS = 32
-# Gaps are filled from the most urgent requests that together hold this many tokens.
-_WINDOW_TOKENS = 6 * TILE_TOKENS
+# Gaps are filled from the most urgent requests that together hold this many tiles.
+_WINDOW_TILES = 6
 
 
 @dataclass(eq=False)
@@ -74,7 +72,7 @@ class Scheduler:
         job.waiting = sorted(range(len(job.items)), key=job.length)
         job.waiting_tokens = sum(map(job.length, job.waiting))
         job.unfinished = len(job.items)
-        job.due = self._served_tokens + max(job.waiting_tokens, TILE_TOKENS)
+        job.due = self._served_tokens + max(job.waiting_tokens, self._layout.tile_tokens)
         self.waiting_tokens += job.waiting_tokens
         insort(self._jobs, job, key=lambda queued: queued.due)
 
@@ -89,7 +87,7 @@ class Scheduler:
         tokens = 0
         for count, job in enumerate(self._jobs, 1):
             tokens += job.waiting_tokens
-            if tokens >= _WINDOW_TOKENS:
+            if tokens >= _WINDOW_TILES * self._layout.tile_tokens:
                 return self._jobs[:count]
         return self._jobs[:]
 
@@ -105,7 +103,7 @@ class Scheduler:
             if job.graphs[index] == graph
         ]
         places.sort(key=_length)
-        budget = _TILE_TOKENS_BY_GRAPH[graph]
+        budget = int(_SHARE_OF_TILE[graph] * self._layout.tile_tokens)
         if idle_streams > 1:
             budget = min(budget, max(_MIN_SHARE_TOKENS, self.waiting_tokens // idle_streams))
         chosen = choose_rows(list(map(_length, places)), places.index(lead), budget, self._layout)

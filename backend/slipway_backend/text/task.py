@@ -37,7 +37,8 @@ class TextTask(ABC, Generic[S]):
         self.tokenizer = Tokenizer(resources.folder, settings.tokenizer)
         self._has_exact_graph = EXACT_GRAPH in resources.runners
         self._batcher = Batcher(resources, settings.layout, self.outputs)
-        self._warm_up(resources.runners, resources.threads.streams)
+        if resources.needs_warm_up:
+            self._warm_up(resources.runners, resources.threads.streams)
 
     @abstractmethod
     def items(self, request: Request) -> list[Item]:

@@ -15,21 +15,42 @@ if TYPE_CHECKING:
     from slipway_build.repository import Repository
 
 
+def _by_input(_: click.Context, __: click.Parameter, flags: list[str]) -> dict[str, str] | None:
+    shapes: dict[str, str] = {}
+    for flag in flags:
+        name, _equals, span = flag.rpartition("=")
+        if not name or name in shapes:
+            raise click.BadParameter(f"{flag!r}: give each input once, as INPUT=MIN:OPT:MAX.")
+        shapes[name] = span
+    return shapes or None
+
+
 @click.command()
 @click.argument("source", required=False)
 @click.option("--name", help="The model's name.  [default: the last part of SOURCE]")
 @options.repo
-@click.option("--task", help="embed, rerank or classify.  [default: detected]")
+@click.option("--task", help="embed, rerank, classify or tensor.  [default: detected]")
 @click.option("--revision", help="A hub branch, tag or commit.  [default: the recipe's, else main]")
-@click.option("--engine", help="Try only onnxruntime or openvino.")
-@click.option("--precision", help="Try only f32, bf16 or int8.")
+@click.option("--target", help="cpu or gpu.  [default: cpu]")
+@click.option("--device", type=int, help="Which GPU, with --target gpu.  [default: 0]")
+@click.option("--engine", help="Try only onnxruntime, openvino, paddle or tensorrt.")
+@click.option("--precision", help="Try only f32, f16, bf16 or int8.")
+@click.option("--layout", help="fused or split.  [default: split on a GPU, else fused]")
+@click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    metavar="INPUT=MIN:OPT:MAX",
+    callback=_by_input,
+    help="An input's range, like x=1x3x32x32:4x3x64x64:8x3x512x512. May be repeated.",
+)
 @options.samples("Your own inputs, to calibrate, gate and time on.")
 @click.option("--tolerance", type=float, help="Replace the gate's limit. This is recorded.")
 @click.option("--max-tokens", type=int, help="Lower the checkpoint's length limit.")
 def build(
     source: str | None, name: str | None, repo: Path, samples: Path | None, **flags: Any
 ) -> None:
-    """Build SOURCE, a hub id or a folder, into the repository.
+    """Build SOURCE into the repository: a hub id, a folder, or an ONNX file.
 
     With no SOURCE, build the repository's recipes, or the one that --name picks.
     """
@@ -67,6 +88,9 @@ def _recipe_for(
 
     is_local = is_path(source) or Path(source).exists()
     last_part = Path(source).resolve().name if is_local else source.rpartition("/")[2]
+    if Path(source).is_file():
+        file = Path(source).absolute()
+        last_part = file.parent.name if file.stem in ("model", "inference") else file.stem
     model = check_name(name or re.sub(r"[^A-Za-z0-9._-]+", "-", last_part).strip("-._"))
     fields: dict[str, Any] = {
         "source": recipe_path(Path(source), repository.root) if is_local else source
@@ -75,7 +99,8 @@ def _recipe_for(
         stored = Recipe.read(file)
         if stored.source == fields["source"]:
             # The flags state the build anew; these have no flag, or pin the same source.
-            fields |= stored.model_dump(include={"revision", "streams", "queue_tokens"})
+            kept = {"revision", "streams", "queue_tokens", "queue_requests"}
+            fields |= stored.model_dump(include=kept)
         elif not name:
             raise SlipwayError(
                 f"{file} builds {stored.source}. "
@@ -94,14 +119,14 @@ def _stored_recipes(
         missing = f"no recipe {name}.toml, only {', '.join(names)}" if names else "no recipes"
         raise SlipwayError(f"{repository.root} has {missing}. Run `slipway build SOURCE`.")
     if given and not name:
-        flag = next(iter(given)).replace("_", "-")
+        flag = next(iter(given)).replace("_", "-").replace("shapes", "shape")
         raise SlipwayError(f"--{flag} changes one recipe. Pass a SOURCE or --name as well.")
-    return {
-        model: Recipe.parse(
-            Recipe.read(repository.recipe_file(model)).model_dump() | given, "Options"
-        )
-        for model in ([name] if name else names)
-    }
+    recipes = {}
+    for model in [name] if name else names:
+        stored = Recipe.read(repository.recipe_file(model))
+        shapes = {**(stored.shapes or {}), **given.get("shapes", {})} or None
+        recipes[model] = Recipe.parse(stored.model_dump() | given | {"shapes": shapes}, "Options")
+    return recipes
 
 
 @click.command()
@@ -128,12 +153,14 @@ def _print_report(name: str, folder: Path) -> None:
     deployment, served = manifest.deployment, manifest.served_verdict
     revision = f" at {manifest.revision[:12]}" if manifest.revision else ""
     click.echo(
-        f"{name}, version {folder.name}: "
-        f"{deployment.task} on {deployment.engine} {deployment.precision}"
+        f"{name}, version {folder.name}: {deployment.task} on {deployment.engine} "
+        f"{deployment.precision}, {deployment.layout} layout"
     )
     click.echo(f"Source:    {manifest.source}{revision} ({manifest.graph} graph)")
     click.echo(f"Reference: {manifest.reference} in fp32")
     click.echo(f"Device:    {manifest.cache_key['device']}")
+    for subject, note in manifest.notes.items():
+        click.echo(f"{subject + ':':11}{note}")
     if served:
         click.echo(f"Gate:      {_summary(served, manifest)}")
     rows = [
@@ -183,6 +210,10 @@ def verify(
     folder = repository.require(name)
     manifest = Manifest.read(folder)
     probes = gate.read(folder / gate.FILE_NAME)
+    if not probes and not samples:
+        raise SlipwayError(
+            f"{name} passed the gate on your samples alone, which are never stored. Pass --samples."
+        )
     with connect() as client:
         for served in client.status():
             if served.name == name and str(served.version) != folder.name:
@@ -195,7 +226,9 @@ def verify(
                 from slipway_build.build import reference_probes
 
                 probes += reference_probes(repository, name, samples)
-        verdict = gate.run(client, name, manifest.deployment.task, probes, manifest.tolerance)
+        assert manifest.served_verdict
+        limit = manifest.served_verdict.limit
+        verdict = gate.run(client, name, manifest.deployment.task, probes, limit)
     if as_json:
         options.print_json(verdict.model_dump())
     if verdict.failure:

@@ -28,8 +28,7 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON Lines
 
 
 def samples(help: str) -> Callable[[Any], Any]:
-    file = click.Path(exists=True, dir_okay=False, path_type=Path)
-    return click.option("--samples", type=file, help=help)
+    return click.option("--samples", type=click.Path(exists=True, path_type=Path), help=help)
 
 
 def server(command: Callable[..., None]) -> Callable[..., None]:

@@ -80,7 +80,7 @@ def _print_models(models: list["ModelStatus"]) -> None:
 @click.option("--users", type=click.IntRange(1, 1000), default=16, help="Concurrent callers.")
 @click.option("--seconds", type=click.FloatRange(0.1, 86400), default=10.0, help="How long to run.")
 @click.option(
-    "--items", type=click.IntRange(1, 10000), default=1, help="Texts or documents a call."
+    "--items", type=click.IntRange(1, 10000), default=1, help="Texts, documents or rows a call."
 )
 @options.samples("Send these inputs instead of the bundled ones.")
 @options.as_json
@@ -99,23 +99,24 @@ def load(
         # First, so that gevent patches the standard library before anything else uses it.
         import locust  # noqa: F401
 
+    from slipway import wire
     from slipway.protocol import unknown_model
     from slipway_build import load_test, progress, tasks
 
     with connect() as client:
         models = client.status()
-    task_name = next((model.task for model in models if model.name == name), None)
-    if task_name is None:
-        raise unknown_model(name, models)
-    task = tasks.get(task_name)
-    calls = task.calls(task.read_samples(samples or task.BUNDLED_SAMPLES), items)
+        task = next((model.task for model in models if model.name == name), None)
+        if task is None:
+            raise unknown_model(name, models)
+        calls = tasks.get(task).load_test_calls(client, name, samples, items)
     with progress.meter() as meter:
         bar = meter.add_task(f"{users} users on {name}", total=round(seconds))
         outcome = load_test.run(
             lambda: connect(retries=0),
             name,
-            task_name,
+            wire.method(task),
             calls,
+            items,
             users,
             seconds,
             lambda elapsed: meter.update(bar, completed=elapsed),

@@ -1,1 +1,1 @@
-"""What a GPU needs of a graph: half precision, optimisation profiles and TensorRT plans."""
+"""TensorRT's optimisation profiles and plans."""

@@ -5,7 +5,6 @@ import logging
 import warnings
 from collections.abc import Mapping
 from contextlib import redirect_stderr
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -16,10 +15,6 @@ from slipway.errors import SlipwayError
 # The newest that Triton 24.10's ONNX Runtime reads. Grouped 8-bit weights need opset 21.
 IR_VERSION = 10
 OPSET = 21
-
-
-def weights_file(graph: str) -> str:
-    return f"{graph}.data"
 
 
 def export(
@@ -61,7 +56,3 @@ def export(
     for node in model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     return model
-
-
-def save(model: ir.Model, file: Path) -> None:
-    ir.save(model, file, external_data=weights_file(file.name))

@@ -55,7 +55,8 @@ def pool(mode: str, hidden: Tensor, spans: Tensor) -> Tensor:
         weights = weights * (offsets - start + 1)
     total = weights.sum(1, keepdim=True)
     divisor = {"mean": total, "weightedmean": total, "mean_sqrt_len_tokens": total.sqrt()}[mode]
-    return weights @ tokens / divisor
+    # Gathered, since TensorRT cannot compile a product that sums along a flattened axis.
+    return weights @ take(hidden, offsets) / divisor
 
 
 class Scores(nn.Module):

@@ -59,13 +59,20 @@ def token_budget(module: nn.Module) -> int:
     return min(max(_TRACE_BYTES // max(per_token, 1), _TOKEN_RANGE[0]), _TOKEN_RANGE[1])
 
 
-def plan(module: nn.Module, feeds: Sequence[Any], distance: Distance) -> Plan:
-    """Forms that keep `distance` at 1 or below on held-out feeds. Each feed is one answer's."""
+def plan(
+    module: nn.Module, feeds: Sequence[Any], distance: Distance, static_only: bool = False
+) -> Plan:
+    """Forms that keep `distance` at 1 or below on held-out feeds. Each feed is one answer's.
+
+    `static_only` is for TensorRT, which has no 8-bit weights in groups.
+    """
     if len(feeds) < _HELD_OUT:
         return {}
     traces = _trace(module, feeds)
     with torch.no_grad():
-        upgrades = [up for layer in list(traces) for up in _upgrades(layer, traces.pop(layer))]
+        upgrades = [
+            up for layer in list(traces) for up in _upgrades(layer, traces.pop(layer), static_only)
+        ]
         upgrades.sort(key=lambda upgrade: upgrade.error_per_saving)
         held_out = feeds[::_HELD_OUT]
         wanted = [module(feed) for feed in held_out]
@@ -116,7 +123,7 @@ def _trace(module: nn.Module, feeds: Sequence[Any]) -> dict[nn.Linear, Trace]:
     return {layer: trace for layer, trace in traces.items() if len(trace.inputs) == len(feeds)}
 
 
-def _upgrades(layer: nn.Linear, trace: Trace) -> list[Upgrade]:
+def _upgrades(layer: nn.Linear, trace: Trace, static_only: bool) -> list[Upgrade]:
     """The layer's steps from float to grouped to static, less any that a later one beats."""
     weights = layer.weight.T
     fitted = [index for index in range(len(trace.inputs)) if index % _HELD_OUT]
@@ -139,9 +146,13 @@ def _upgrades(layer: nn.Linear, trace: Trace) -> list[Upgrade]:
         form = rounder.refine(rough, importance)
         return form, error(form), _SAVING[scheme] * weights.numel()
 
+    may_be_static = rounder.peakedness() <= _MAX_STATIC_PEAKEDNESS
+    if static_only:
+        options = [best("static")] if may_be_static else []
+        return [Upgrade(layer, form, cost / saving) for form, cost, saving in options]
     grouped, grouped_error, grouped_saving = best("grouped")
     first = Upgrade(layer, grouped, grouped_error / grouped_saving)
-    if rounder.peakedness() > _MAX_STATIC_PEAKEDNESS:
+    if not may_be_static:
         return [first]
     static, static_error, static_saving = best("static")
     further = (static_error - grouped_error) / (static_saving - grouped_saving)

@@ -8,7 +8,7 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor
 
-from slipway_build.graphs.export import weights_file
+from slipway_build.graphs.files import weights_file
 from slipway_build.int8.planning import Plan
 from slipway_build.int8.rounding import Form
 

@@ -12,7 +12,7 @@ import sysconfig
 import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
-from importlib import util
+from importlib import metadata, util
 from pathlib import Path
 
 from slipway.errors import SlipwayError
@@ -26,7 +26,7 @@ _TIMEOUT_SECONDS = 1800
 _KEPT = 3
 _PASSED_ON = ("PATH", "LD_LIBRARY_PATH", "LANG", "LC_ALL", "LC_CTYPE")
 _DECORATION = re.compile(r"\x1b\[[\d;]*m|\[Paddle2ONNX\]|\[Hint: .*\]|\(at \S+:\d+\)")
-_CHATTER = re.compile(r"^(  |Traceback|[IW]\d{4} |WARNING: )|\[(INFO|WARNING)\]")
+_CHATTER = re.compile(r"^(  |Traceback|[IW]\d{4} |WARNING: )|\[(INFO|WARNING)\]|Start parsing")
 
 
 def identity() -> str:
@@ -84,7 +84,7 @@ def _download(scratch: Path) -> Path:
     python = sys.executable
     try:
         with progress.step(f"Downloading {_REQUIREMENT}"):
-            if not util.find_spec("pip"):  # uv makes environments without it
+            if not _has_pip():  # uv makes environments without it
                 _call([python, "-I", "-m", "venv", scratch / "pip"], env, scratch, subject)
                 python = str(scratch / "pip" / "bin" / "python")
             options = ["--quiet", "--no-deps", "--only-binary=:all:", f"--dest={scratch}"]
@@ -96,6 +96,11 @@ def _download(scratch: Path) -> Path:
             f"Python and platform, and set {WHEEL_VARIABLE} to the file."
         ) from None
     return next(scratch.glob("*.whl"))
+
+
+def _has_pip() -> bool:
+    # Not by looking for the module, which makes setuptools unhook the distutils that Paddle needs.
+    return any(metadata.distributions(name="pip"))
 
 
 def _call(command: Sequence[str | Path], env: Mapping[str, str], cwd: Path, subject: str) -> str:
@@ -116,5 +121,4 @@ def _call(command: Sequence[str | Path], env: Mapping[str, str], cwd: Path, subj
 def _gist(log: str) -> str:
     """Less tracebacks, whose lines are indented, and reports of progress."""
     lines = (_DECORATION.sub("", line) for line in log.splitlines() if not _CHATTER.search(line))
-    text = " ".join(" ".join(lines).split())
-    return text.removeprefix("Start parsing the Paddle model file... ")[-1000:]
+    return " ".join(" ".join(lines).split())[-1000:]

@@ -4,6 +4,7 @@ Arguments: the converter's folder, Paddle's folder, the program, the weights or 
 """
 
 import json
+import re
 import resource
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 # paddle2onnx raises this if an operator needs it.
 _OPSET = 17
+_STRUCTURAL = {"data", "feed", "fetch", "if", "while"}
 _NEW_PROCESS = {"os.exec", "os.fork", "os.posix_spawn", "os.system", "subprocess.Popen"}
 # Newer Paddles have made these attributes doubles, and widen them as they load an older file.
 # paddle2onnx reads floats: it refuses a list of doubles, and silently misreads a single one.
@@ -60,6 +62,12 @@ def main() -> None:
         paddle.base.core.serialize_pir_program(loaded, str(staged))
     content = json.loads(staged.read_bytes(), object_hook=lambda op: _mend(op, output_names))
     staged.write_text(json.dumps(content), encoding="utf-8")
+    # The converter does not say which operators it lacks. It lists many by their old names.
+    listed = paddle2onnx.utils.get_all_supported_operators_pir()
+    known = {*listed, *map(paddle.base.core._get_phi_kernel_name, listed), *_STRUCTURAL}
+    used = set(re.findall(r'"#": "1\.(\w+?)_?", "A"', staged.read_text(encoding="utf-8")))
+    if unknown := sorted(used - {name.rstrip("_") for name in known}):
+        print(f"It lists no support for {', '.join(unknown)}.")
     paddle2onnx.export(
         str(staged),
         weights,

@@ -35,9 +35,13 @@ def find(path: Path) -> PaddleModel | None:
         _refuse_weights_alone(sorted(path.iterdir()) if path.is_dir() else [path])
         return None
     for file in (program, program.with_suffix(WEIGHTS_SUFFIX)):
-        if file.is_file() and _head(file).startswith(_LFS_POINTER):
-            raise SlipwayError(f"{file} is a Git LFS pointer, not the file. Run `git lfs pull`.")
-    return PaddleModel(program, paddle_program.read(program).weights, _settings(program))
+        refuse_lfs_pointer(file)
+    return PaddleModel(program, paddle_program.read(program).weights, settings_of(program))
+
+
+def refuse_lfs_pointer(file: Path) -> None:
+    if file.is_file() and _head(file).startswith(_LFS_POINTER):
+        raise SlipwayError(f"{file} is a Git LFS pointer, not the file. Run `git lfs pull`.")
 
 
 def _choose_program(folder: Path) -> Path | None:
@@ -82,7 +86,7 @@ def _refuse_weights_alone(files: list[Path]) -> None:
             )
 
 
-def _settings(program: Path) -> Path | None:
+def settings_of(program: Path) -> Path | None:
     names = (f"{stem}.{kind}" for stem in (program.stem, _USUAL_PREFIX) for kind in ("yml", "yaml"))
     return next(filter(Path.is_file, map(program.with_name, names)), None)
 

@@ -3,7 +3,7 @@
 A module imports PyTorch only inside `load`, so candidates, `verify` and `load` run without it.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from slipway.client import Caller
+from slipway.client import Caller, Client
 from slipway.errors import SlipwayError
-from slipway.wire import CONTRACTS
+from slipway.shapes import Profile
+from slipway.wire import CONTRACTS, method
 from slipway_build.source import Source
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from slipway_build.gate import Probe
     from slipway_build.recipe import Recipe
 
-# Keyword arguments of the client method that has the task's name.
+# Keyword arguments of the task's client method.
 Arguments = dict[str, Any]
 # One realistic input, in the form that the task's `read_samples` gives.
 Sample = Any
@@ -43,23 +44,63 @@ class Samples:
     gate: list[Sample]
 
     @classmethod
-    def split(cls, samples: Sequence[Sample]) -> "Samples":
+    def split(
+        cls, samples: Sequence[Sample], identity: Callable[[Sample], object] = repr
+    ) -> "Samples":
         """Alternate samples, without repeats, so that calibration never sees what is gated."""
-        distinct = list({repr(sample): sample for sample in samples}.values())
+        distinct = list({identity(sample): sample for sample in samples}.values())
         return cls(calibration=distinct[1::2], gate=distinct[::2])
+
+
+class Choice(NamedTuple):
+    engine: str
+    precision: "Precision"
+
+    def __str__(self) -> str:
+        return f"{self.engine} {self.precision}"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The inputs that a graph will be given, for engines and backends that must know in advance."""
+
+    # Together they hold every shape. Each is one of TensorRT's optimisation profiles.
+    profiles: list[Profile]
+    # How many rows of different requests Triton may batch; 0 for none.
+    max_rows: int = 0
+    takes_zeros: bool = True
 
 
 @dataclass(frozen=True)
 class Variant:
-    """The graphs for one precision, by role, and every file that serving them needs."""
+    """A candidate's graphs by role, as files of the export folder."""
 
     graphs: dict[str, str]
     f32_graphs: dict[str, str]
-    files: list[str]
+    # The task's other files.
+    assets: list[str]
+    limits: dict[str, Limits]
+
+
+class Evidence(NamedTuple):
+    # What a candidate must pass.
+    gate: list["Probe"]
+    # What `verify` may ask later. The user's samples may be private, so none is made from them.
+    stored: list["Probe"]
+
+    def is_gated(self, probe: "Probe") -> bool:
+        return any(probe is other for other in self.gate)
+
+
+class Workload(NamedTuple):
+    """Calls to time the candidates on, up to about a second's worth, and their items in all."""
+
+    calls: list[Arguments]
+    items: int
 
 
 class Checkpoint(Protocol):
-    """A source, loaded by its makers' library."""
+    """A source, loaded by its makers' library, with the recipe's samples."""
 
     @property
     def reference(self) -> str:
@@ -69,34 +110,49 @@ class Checkpoint(Protocol):
     def graph(self) -> str:
         """A few words on which graph is exported."""
 
-    def probes(self, samples: Sequence[Sample], origin: str) -> list["Probe"]: ...
+    @property
+    def limit(self) -> float:
+        """The gate's."""
 
-    def export(
-        self, folder: Path, precisions: Collection["Precision"], samples: Sequence[Sample]
-    ) -> dict["Precision", Variant]:
-        """Write the graphs, calibrated on `samples`. A precision that cannot work is left out."""
+    def evidence(self) -> Evidence: ...
+
+    def sample_probes(self) -> list["Probe"]:
+        """On all of the recipe's samples, with none held back for calibration."""
+
+    def export(self, folder: Path, choices: Collection[Choice]) -> dict[Choice, Variant | str]:
+        """Write each choice's graphs, or say why it cannot have any.
+
+        A GPU's half precision is not the task's concern: for that, it gives its fp32 graphs.
+        """
 
     def settings(self) -> dict[str, Any]:
         """For the backend's task."""
 
-    def workload(self, samples: Sequence[Sample]) -> list[Arguments]:
-        """Calls to time the candidates on: about a second's worth."""
+    def notes(self) -> dict[str, str]:
+        """For the report."""
+
+    def workload(self) -> Workload: ...
+
+    def close(self) -> None: ...
 
 
 class BuildTask(Protocol):
     METRIC: str
-    LIMIT: float
-    BUNDLED_SAMPLES: Path
+    # The recipe's keys that only some tasks read.
+    OPTIONS: tuple[str, ...]
 
     def matches(self, source: Source) -> bool:
         """Whether the checkpoint was made for this task."""
 
     def read_samples(self, path: Path) -> list[Sample]: ...
 
-    def calls(self, samples: Sequence[Sample], items: int) -> list[Arguments]:
-        """The samples as calls of about `items` items each."""
+    def load_test_calls(
+        self, client: Client, model: str, path: Path | None, items: int
+    ) -> list[Arguments]:
+        """Calls of `items` items each, from the samples at `path` or from the task's own."""
 
-    def load(self, source: Source, recipe: "Recipe") -> Checkpoint: ...
+    def load(self, source: Source, recipe: "Recipe") -> Checkpoint:
+        """The recipe's `samples`, if any, is an absolute path."""
 
     def compare(self, answer: Any, expected: list[Any], limit: float) -> Comparison:
         """Judge a client method's result against the reference's."""
@@ -109,7 +165,8 @@ def get(name: str) -> BuildTask:
 
 
 def detect(source: Source) -> str:
-    for name in CONTRACTS:
+    # A graph file has no config for the other tasks to read.
+    for name in sorted(CONTRACTS, key=lambda name: name != "tensor"):
         if get(name).matches(source):
             return name
     architectures = ", ".join(source.architectures()) or "of no stated architecture"
@@ -120,4 +177,4 @@ def detect(source: Source) -> str:
 
 
 def call(caller: Caller, model: str, task: str, arguments: Arguments) -> Any:
-    return getattr(caller, task)(model, **arguments)
+    return getattr(caller, method(task))(model, **arguments)

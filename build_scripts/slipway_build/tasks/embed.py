@@ -14,10 +14,11 @@ if TYPE_CHECKING:
 
 METRIC = "1 - cosine"
 LIMIT = 0.001
+OPTIONS = samples.OPTIONS
 BUNDLED_SAMPLES = samples.BUNDLED_TEXTS
 
 read_samples = samples.read_texts
-calls = samples.text_calls
+load_test_calls = samples.load_test_calls
 
 
 def matches(source: Source) -> bool:

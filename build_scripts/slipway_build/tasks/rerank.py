@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slipway import Ranked
+from slipway import Client, Ranked
 from slipway_build import inputs
 from slipway_build.source import Source
 from slipway_build.tasks import SAMPLES_FOLDER, Arguments, Checkpoint, Comparison
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 METRIC = "probability error"
 LIMIT = 0.02
+OPTIONS = samples.OPTIONS
 BUNDLED_SAMPLES = SAMPLES_FOLDER / "queries.jsonl"
 # An order is clear-cut when logits differ by this many limits: 0.25 by default. Probabilities
 # would not do, since most of a ranker's lie within the limit of 0 or 1.
@@ -52,6 +53,10 @@ def calls(searches: Sequence[Search], items: int) -> list[Arguments]:
         {"query": search.query, "documents": samples.cycled(documents, i, items), "truncate": True}
         for search, i in zip(searches, starts[:-1], strict=True)
     ]
+
+
+def load_test_calls(client: Client, model: str, path: Path | None, items: int) -> list[Arguments]:
+    return calls(read_samples(path or BUNDLED_SAMPLES), items)
 
 
 def load(source: Source, recipe: "Recipe") -> Checkpoint:

@@ -9,23 +9,34 @@ from typing import Any, TypeVar
 import torch
 
 from slipway.errors import SlipwayError
-from slipway_backend.manifest import Precision
 from slipway_backend.text import batcher
 from slipway_backend.text.packing import Layout, tile_tensors
 from slipway_backend.text.scheduler import EXACT_GRAPH, MAIN_GRAPH
 from slipway_backend.text.tokenizing import TOKENIZER_FILE, Item, TokenizerSettings
+from slipway_build import loading
 from slipway_build.gate import Probe
 from slipway_build.graphs import word_table
 from slipway_build.graphs.encoder import Tile, family_of
-from slipway_build.graphs.export import export, save, weights_file
+from slipway_build.graphs.export import export
+from slipway_build.graphs.files import save
 from slipway_build.int8 import planning
 from slipway_build.int8.rewriting import rewrite
 from slipway_build.progress import step
 from slipway_build.recipe import Recipe
 from slipway_build.source import Source
-from slipway_build.tasks import Arguments, Sample, Variant
-from slipway_build.text import calibration, loading
+from slipway_build.tasks import (
+    Arguments,
+    Choice,
+    Evidence,
+    Limits,
+    Sample,
+    Samples,
+    Variant,
+    Workload,
+)
+from slipway_build.text import calibration, length_limit
 from slipway_build.text.samples import text_calls
+from slipway_build.text.tile_shapes import tile_profiles
 
 T = TypeVar("T")
 
@@ -33,6 +44,7 @@ _GRAPH = "encoder.onnx"
 _INT8_GRAPH = "encoder.int8.onnx"
 _AXES = {**dict.fromkeys(Tile._fields, {0: "rows", 1: "width"}), "spans": {0: "texts"}}  # noqa: RUF024
 _DEFAULT_QUEUE_TOKENS = 1 << 17
+_GPU_TILE_TOKENS = 4096
 _TEXTS_ALONE = 6
 _BORDERLINE = 48
 # The rest is left for bf16 around the products, and for inputs harder than calibration's.
@@ -43,7 +55,8 @@ _WORKLOAD = 256 * 11_000_000
 
 class TextCheckpoint(ABC):
     reference: str
-    default_limit: float
+    # The task's module in slipway_build.tasks.
+    task: Any
     # Prefixes of the weights that this task never reads, and which may therefore be missing.
     unused_weights: tuple[str, ...] = ()
 
@@ -54,9 +67,15 @@ class TextCheckpoint(ABC):
             raise SlipwayError(f"{source.label} lacks its tokenizer's vocabulary (tokenizer.json).")
         loading.check_weights(source, model, self.unused_weights)
         self.model, self.tokenizer = model, tokenizer
-        self.max_tokens = loading.max_tokens(source, recipe, model, tokenizer)
+        self.max_tokens = length_limit.max_tokens(source, recipe, model, tokenizer)
         tokenizer.model_max_length = self.max_tokens  # so the reference truncates as we do
-        self._limit = recipe.tolerance or self.default_limit
+        self.limit: float = recipe.tolerance or self.task.LIMIT
+        self._bundled = Samples.split(self.task.read_samples(self.task.BUNDLED_SAMPLES))
+        own = self.task.read_samples(Path(recipe.samples)) if recipe.samples else None
+        self._own = Samples.split(own) if own else None
+        self._on_gpu = recipe.gpu is not None
+        # Elsewhere, word vectors would have to be copied to another process or to the card.
+        self._lifts_word_table = not self._on_gpu and not recipe.is_split
         self._queue_tokens = recipe.queue_tokens or _DEFAULT_QUEUE_TOKENS
         family = family_of(model.config)
         self.graph = f"{'tuned' if family else 'stock'} {model.config.model_type}"
@@ -66,6 +85,7 @@ class TextCheckpoint(ABC):
             pad_id=model.config.pad_token_id if follow_pad else tokenizer.pad_token_id or 0,
             max_width=self.max_tokens,
             positions_follow_pad=follow_pad,
+            **({"tile_tokens": _GPU_TILE_TOKENS} if self._on_gpu else {}),
         )
 
     @abstractmethod
@@ -96,6 +116,21 @@ class TextCheckpoint(ABC):
             "output_size": output_size,
             "queue_tokens": self._queue_tokens,
         }
+
+    def notes(self) -> dict[str, str]:
+        return {}
+
+    def close(self) -> None:
+        del self.model
+
+    def evidence(self) -> Evidence:
+        stored = self.probes(self._bundled.gate, "bundled samples")
+        own = self.probes(self._own.gate, "your samples") if self._own else []
+        return Evidence(stored + own, stored)
+
+    def sample_probes(self) -> list[Probe]:
+        assert self._own
+        return self.probes(self._own.gate + self._own.calibration, "your samples")
 
     def probe(self, label: str, **arguments: Any) -> Probe:
         arguments["truncate"] = True
@@ -139,39 +174,38 @@ class TextCheckpoint(ABC):
         """The samples as the tokenizer takes them: single texts, or pairs."""
         return [(text,) for text in samples]
 
-    def workload(self, samples: Sequence[Sample]) -> list[Arguments]:
-        items = self.timed_items()
-        evenly_spread = samples[:: -(-len(samples) // items)]
-        return text_calls(evenly_spread, items)
-
-    def timed_items(self) -> int:
+    def workload(self) -> Workload:
         parameters = self.model.num_parameters(exclude_embeddings=True)
-        return int(min(256, max(32, _WORKLOAD // parameters)))
+        items = int(min(256, max(32, _WORKLOAD // parameters)))
+        return self.timed_calls((self._own or self._bundled).gate, items)
 
-    def export(
-        self, folder: Path, precisions: Collection[Precision], samples: Sequence[Sample]
-    ) -> dict[Precision, Variant]:
+    def timed_calls(self, samples: Sequence[Sample], items: int) -> Workload:
+        evenly_spread = samples[:: -(-len(samples) // items)]
+        return Workload(text_calls(evenly_spread, items), items)
+
+    def export(self, folder: Path, choices: Collection[Choice]) -> dict[Choice, Variant | str]:
         (folder / TOKENIZER_FILE).write_text(self.tokenizer.backend_tokenizer.to_str(), "utf-8")
+        assets = [TOKENIZER_FILE]
         with step(f"Exporting the {self.graph} graph"):
             model = export(self.module(), self._example(), _AXES, batcher.OUTPUT)
             table = folder / batcher.WORD_TABLE_FILE
-            is_lifted = word_table.lift(model.graph, "token_ids", batcher.WORD_VECTORS, table)
+            if self._lifts_word_table and word_table.lift(
+                model.graph, "token_ids", batcher.WORD_VECTORS, table
+            ):
+                assets.append(table.name)
             save(model, folder / _GRAPH)
-        files = [TOKENIZER_FILE, _GRAPH, weights_file(_GRAPH), *([table.name] if is_lifted else [])]
+        limits = dict.fromkeys((MAIN_GRAPH, EXACT_GRAPH), Limits(tile_profiles(self._layout)))
         plain = {MAIN_GRAPH: _GRAPH}
-        variants: dict[Precision, Variant] = {
-            p: Variant(plain, plain, files) for p in precisions if p != "int8"
-        }
-        if "int8" in precisions:
+        int8: Variant | str = "calibration found no layer that stays within the limit"
+        if any(choice.precision == "int8" for choice in choices):
             with step("Calibrating int8"):
-                plan = self._plan_int8(samples)
-                is_quantized = plan and rewrite(folder / _GRAPH, plan, folder / _INT8_GRAPH)
-            if is_quantized:
-                graphs = {MAIN_GRAPH: _INT8_GRAPH, EXACT_GRAPH: _GRAPH}
-                variants["int8"] = Variant(
-                    graphs, plain, [*files, _INT8_GRAPH, weights_file(_INT8_GRAPH)]
-                )
-        return variants
+                own = self._own.calibration if self._own else []
+                plan = self._plan_int8(own + self._bundled.calibration)
+                if plan and rewrite(folder / _GRAPH, plan, folder / _INT8_GRAPH):
+                    graphs = {MAIN_GRAPH: _INT8_GRAPH, EXACT_GRAPH: _GRAPH}
+                    int8 = Variant(graphs, plain, assets, limits)
+        floats = Variant(plain, plain, assets, limits)
+        return {choice: int8 if choice.precision == "int8" else floats for choice in choices}
 
     def _plan_int8(self, samples: Sequence[Sample]) -> planning.Plan:
         module, distance = self.int8_target()
@@ -181,9 +215,12 @@ class TextCheckpoint(ABC):
         known = [self._item(*texts) for texts in self.sequences(samples)]
         items = calibration.items(known, vocabulary, self.max_tokens, planning.token_budget(module))
         feeds = [self._tile([[item]], exact_width=len(item.token_ids)) for item in items]
-        budget = _INT8_SHARE_OF_LIMIT * self._limit
+        budget = _INT8_SHARE_OF_LIMIT * self.limit
         return planning.plan(
-            module.eval(), feeds, lambda found, wanted: distance(found, wanted) / budget
+            module.eval(),
+            feeds,
+            lambda found, wanted: distance(found, wanted) / budget,
+            static_only=self._on_gpu,
         )
 
     def _item(self, *texts: str) -> Item:

@@ -11,17 +11,17 @@ from slipway_backend.tasks.classify import Settings
 from slipway_build.gate import Probe
 from slipway_build.graphs.heads import Scores, probability_error
 from slipway_build.int8.planning import Distance
+from slipway_build.loading import MODEL_OPTIONS, loading
 from slipway_build.recipe import Recipe
 from slipway_build.source import Source
 from slipway_build.tasks import Arguments, classify
 from slipway_build.text.checkpoint import TextCheckpoint
-from slipway_build.text.loading import MODEL_OPTIONS, loading
 from slipway_build.text.samples import EXCERPTS, excerpts
 
 
 class Classifier(TextCheckpoint):
     reference = f"transformers {transformers.__version__}"
-    default_limit = classify.LIMIT
+    task = classify
 
     def __init__(self, source: Source, recipe: Recipe) -> None:
         with loading(source):

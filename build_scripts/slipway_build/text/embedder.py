@@ -12,12 +12,12 @@ from slipway_backend.tasks.embed import Prompt, Settings
 from slipway_build.gate import Probe
 from slipway_build.graphs.heads import Embedding
 from slipway_build.int8.planning import Distance
+from slipway_build.loading import MODEL_OPTIONS, loading
 from slipway_build.recipe import Recipe
 from slipway_build.source import Source
 from slipway_build.tasks import Arguments, embed
 from slipway_build.text import detect
 from slipway_build.text.checkpoint import TextCheckpoint
-from slipway_build.text.loading import MODEL_OPTIONS, loading
 
 _AFTER_POOLING = (modules.Dense, modules.Dropout, modules.LayerNorm, modules.Normalize)
 _TEXTS_A_PROMPT = 24
@@ -25,13 +25,12 @@ _TEXTS_A_PROMPT = 24
 
 class Embedder(TextCheckpoint):
     reference = f"sentence-transformers {sentence_transformers.__version__}"
-    default_limit = embed.LIMIT
+    task = embed
     unused_weights = ("pooler.",)
 
     def __init__(self, source: Source, recipe: Recipe) -> None:
         if (kind := detect.declared_kind(source)) not in (None, "SentenceTransformer"):
             raise SlipwayError(f"{source.label} is a {kind}, not a dense embedding model.")
-        source.config()  # for its clearer errors
         with loading(source):
             self._library: Any = sentence_transformers.SentenceTransformer(
                 str(source.folder), device="cpu", model_kwargs=dict(MODEL_OPTIONS)

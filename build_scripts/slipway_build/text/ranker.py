@@ -12,13 +12,13 @@ from slipway_backend.tasks.rerank import Settings
 from slipway_build.gate import Probe
 from slipway_build.graphs.heads import Scores, probability_error
 from slipway_build.int8.planning import Distance
+from slipway_build.loading import MODEL_OPTIONS, loading
 from slipway_build.recipe import Recipe
 from slipway_build.source import Source
-from slipway_build.tasks import Arguments, rerank
+from slipway_build.tasks import Arguments, Workload, rerank
 from slipway_build.tasks.rerank import Expected, Search
 from slipway_build.text import detect
 from slipway_build.text.checkpoint import TextCheckpoint
-from slipway_build.text.loading import MODEL_OPTIONS, loading
 from slipway_build.text.samples import EXCERPTS, excerpts
 
 _TIMED_DOCUMENTS = 32
@@ -26,7 +26,7 @@ _TIMED_DOCUMENTS = 32
 
 class Ranker(TextCheckpoint):
     reference = f"sentence-transformers {sentence_transformers.__version__}"
-    default_limit = rerank.LIMIT
+    task = rerank
 
     def __init__(self, source: Source, recipe: Recipe) -> None:
         if (labels := detect.classifier_labels(source)) != 1:
@@ -81,8 +81,9 @@ class Ranker(TextCheckpoint):
     def sequences(self, samples: Sequence[Search]) -> list[tuple[str, ...]]:
         return [(query, document) for query, documents in samples for document in documents]
 
-    def workload(self, samples: Sequence[Search]) -> list[Arguments]:
-        return rerank.calls(samples, _TIMED_DOCUMENTS)[: self.timed_items() // _TIMED_DOCUMENTS]
+    def timed_calls(self, samples: Sequence[Search], items: int) -> Workload:
+        calls = rerank.calls(samples, _TIMED_DOCUMENTS)[: items // _TIMED_DOCUMENTS]
+        return Workload(calls, len(calls) * _TIMED_DOCUMENTS)
 
     def settings(self) -> dict[str, Any]:
         prefix = self._library.prompts.get(self._library.default_prompt_name, "")

@@ -6,12 +6,14 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
+from slipway import Client
 from slipway.errors import SlipwayError
 from slipway_build import inputs
 from slipway_build.tasks import SAMPLES_FOLDER, Arguments
 
 T = TypeVar("T")
 
+OPTIONS = ("max_tokens", "queue_tokens")
 BUNDLED_TEXTS = SAMPLES_FOLDER / "texts.jsonl"
 MAX_SAMPLES = 2000
 # How many excerpts are searched for borderline answers.
@@ -38,6 +40,10 @@ def text_calls(texts: Sequence[str], items: int) -> list[Arguments]:
         {"texts": cycled(texts, start, items), "truncate": True}
         for start in range(0, len(texts), items)
     ]
+
+
+def load_test_calls(client: Client, model: str, path: Path | None, items: int) -> list[Arguments]:
+    return text_calls(read_texts(path or BUNDLED_TEXTS), items)
 
 
 def cycled(texts: Sequence[str], start: int, count: int) -> list[str]:

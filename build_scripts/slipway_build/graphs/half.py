@@ -17,15 +17,16 @@ from onnx.reference import ReferenceEvaluator
 from onnx_ir.passes import common as passes
 from onnxscript import version_converter
 
-from slipway_build.graphs.export import save, weights_file
+from slipway_build.graphs.files import save, weights_file
 
+Half = Literal["f16", "bf16"]
 _TYPES = {"f16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _CONVOLUTIONS = {"Conv", "ConvTranspose"}
 _PRODUCTS = {"MatMul", "Gemm", "Einsum", *_CONVOLUTIONS}
 # These rearrange their first input, and change no value.
-_LAYOUT = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"}
+LAYOUT = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"}
 _CHEAP = {
-    *_LAYOUT,
+    *LAYOUT,
     *("Concat", "Split", "Slice", "Gather", "Pad", "Resize", "DepthToSpace", "SpaceToDepth"),
     *("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool", "BatchNormalization"),
     *("Relu", "LeakyRelu", "PRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh"),
@@ -35,20 +36,25 @@ _CHEAP = {
 _BF16_OPSET, _BF16_IR_VERSION = 22, 10
 
 
-def convert(graph: Path, precision: Literal["f16", "bf16"], target: Path) -> None:
-    """Write `target` and its own weights file. Inputs and outputs keep their names and types."""
+def convert(graph: Path, precision: Half, target: Path, exact_products: int = 0) -> int:
+    """Write `target` and its own weights file. Inputs and outputs keep their names and types.
+
+    The first `exact_products` products stay in fp32. Returns how many did not.
+    """
     model = ir.load(graph)
     _prepare(model)
     if precision == "bf16" and any(_kind(node) in _CONVOLUTIONS for node in model.graph):
         _raise_opset(model)
     passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     editor = _Editor(model.graph, _TYPES[precision])
-    for node in _choose(model.graph, _TYPES[precision]):
+    chosen = _choose(model.graph, _TYPES[precision], exact_products)
+    for node in chosen:
         editor.lower(node)
     passes.RemoveUnusedNodesPass()(model)
     passes.NameFixPass()(model)
     save(model, target)
     target.with_name(weights_file(target.name)).touch()
+    return sum(_kind(node) in _PRODUCTS for node in chosen)
 
 
 def _prepare(model: ir.Model) -> None:
@@ -83,7 +89,7 @@ def _raise_opset(model: ir.Model) -> None:
         model.ir_version = max(model.ir_version, _BF16_IR_VERSION)
 
 
-def _choose(graph: ir.Graph, half: ir.DataType) -> list[ir.Node]:
+def _choose(graph: ir.Graph, half: ir.DataType, exact_products: int) -> list[ir.Node]:
     """The nodes that go to half precision, in the graph's order."""
     counts = _counts(graph)
     able: set[ir.Node] = set()
@@ -95,6 +101,8 @@ def _choose(graph: ir.Graph, half: ir.DataType) -> list[ir.Node]:
         variables = [v for v, tensor in zip(operands, constants, strict=True) if tensor is None]
         if kind in _PRODUCTS:
             is_able = _is_plain_product(node) and counts.isdisjoint(operands)
+            if is_able and exact_products:
+                is_able, exact_products = False, exact_products - 1
         else:
             is_able = all(v.producer() in able for v in variables) and not _can_overflow(node)
         if is_able and variables and all(t is None or _fits(t, half) for t in constants):
@@ -167,7 +175,7 @@ def _is_float(value: ir.Value) -> bool:
 
 def _operands(node: ir.Node) -> list[ir.Value]:
     """The inputs that have the type of the result: not shapes, indices or a resize's scales."""
-    only_first = node.op_type in {*_LAYOUT, "Split", "Slice", "Gather", "Resize"}
+    only_first = node.op_type in {*LAYOUT, "Split", "Slice", "Gather", "Resize"}
     inputs = node.inputs[:1] if only_first else node.inputs
     if node.op_type == "Pad":
         inputs = node.inputs[:3:2]
@@ -175,7 +183,7 @@ def _operands(node: ir.Node) -> list[ir.Value]:
 
 
 def _unarranged(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and _kind(node) in _LAYOUT and node.inputs[0]:
+    while (node := value.producer()) is not None and _kind(node) in LAYOUT and node.inputs[0]:
         value = node.inputs[0]
     return value
 

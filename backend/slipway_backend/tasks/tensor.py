@@ -1,0 +1,76 @@
+"""`tensor`: named arrays through the source's own graph."""
+
+from concurrent.futures import Future
+
+import numpy as np
+
+from slipway.errors import Overloaded
+from slipway.signature import Signature
+from slipway.wire import DTYPES, MAX_TENSOR_BYTES, QUEUE_FULL, Request, Tensors
+from slipway_backend import rows
+from slipway_backend.manifest import Record
+from slipway_backend.row_batcher import Job, RowBatcher
+from slipway_backend.tasks import Cancelled, Resources
+
+GRAPH = "model"
+# On a CPU, more than a few images a run gains nothing, and their activations leave the cache.
+_CPU_RUN_BYTES = 5 << 19
+_QUEUE_BYTES = 256 << 20
+
+
+class Settings(Record):
+    signature: Signature
+    # Whether zeros are valid inputs, which a warm-up can then use.
+    takes_zeros: bool
+    # New requests are refused while this many wait.
+    queue_requests: int
+
+
+class TensorTask:
+    def __init__(self, resources: Resources, settings: Settings) -> None:
+        self._signature = settings.signature
+        self._queue_requests = settings.queue_requests
+        self._runner = resources.runners[GRAPH]
+        run_bytes = MAX_TENSOR_BYTES if resources.on_gpu else _CPU_RUN_BYTES
+        self._batcher = RowBatcher(
+            self._run, self._signature.max_rows, run_bytes, resources.core_locks, resources.threads
+        )
+        if settings.takes_zeros:
+            self._warm_up(resources.threads.streams)
+
+    def submit(self, request: Request, cancelled: Cancelled) -> Future[Tensors]:
+        self._signature.check(request.inputs)
+        waiting, size = self._batcher.waiting_requests, self._batcher.waiting_bytes
+        if waiting >= self._queue_requests or size >= _QUEUE_BYTES:
+            raise Overloaded(
+                f"{QUEUE_FULL}: {waiting:,} requests of {size >> 20:,} MiB are waiting; the limits "
+                f"are {self._queue_requests:,} and {_QUEUE_BYTES >> 20} MiB. Try again later."
+            )
+        return self._queue(request.inputs, cancelled)
+
+    def close(self) -> None:
+        self._batcher.close()
+
+    def _queue(self, inputs: Tensors, cancelled: Cancelled) -> Future[Tensors]:
+        job = Job(inputs, rows.count(inputs) if self._signature.batched else 1, cancelled)
+        self._batcher.add(job)
+        return job.answer
+
+    def _run(self, inputs: Tensors) -> Tensors:
+        outputs = self._runner.run(inputs)
+        return {spec.name: np.atleast_1d(outputs[spec.name]) for spec in self._signature.outputs}
+
+    def _warm_up(self, streams: int) -> None:
+        """Engines lay out their weights on a first run, which no caller should wait for."""
+        zeros: Tensors = {
+            spec.name: np.zeros(self._signature.ranges[spec.name].opt, DTYPES[spec.datatype])
+            for spec in self._signature.inputs
+        }
+        zeros = rows.cut(zeros, 0, 1) if self._signature.batched else zeros
+        self._run(zeros)  # alone first: see TextTask
+        for answer in [self._queue(zeros, lambda: False) for _ in range(streams)]:
+            answer.result()
+
+
+def load(resources: Resources) -> TensorTask:
+    return TensorTask(resources, Settings(**resources.settings))

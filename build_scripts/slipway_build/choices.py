@@ -1,0 +1,60 @@
+"""The engines and precisions that a build tries on this machine."""
+
+from slipway.errors import SlipwayError
+from slipway_backend import engines, gpu
+from slipway_backend.engines import ENGINES
+from slipway_backend.manifest import Precision
+from slipway_build.recipe import Recipe
+from slipway_build.tasks import Choice
+
+
+def check_target(recipe: Recipe) -> None:
+    if recipe.gpu is None:
+        return
+    cards = gpu.devices()
+    if not cards:
+        raise SlipwayError(
+            "--target gpu found no NVIDIA GPU here, and a model is published only once it has "
+            "passed the gate on its own device. On a machine with the GPU that will serve it, and "
+            "inside the Triton image that will, run: pip install '.[build,tensorrt]', then this "
+            "same command."
+        )
+    if recipe.gpu >= len(cards):
+        listed = ", ".join(f"{card.index} ({card.name})" for card in cards)
+        raise SlipwayError(f"device is {recipe.gpu}; this machine's GPUs are {listed}.")
+
+
+def for_recipe(recipe: Recipe, is_paddle: bool) -> list[Choice]:
+    if recipe.engine and (obstacle := _obstacle(recipe.engine, recipe, is_paddle)):
+        raise SlipwayError(f"{recipe.engine} {obstacle}.")
+    fitting = [name for name in ENGINES if not _obstacle(name, recipe, is_paddle)]
+    names = [recipe.engine] if recipe.engine else list(filter(engines.version, fitting))
+    offered = {name: _precisions(name, recipe) for name in names}
+    choices = [Choice(e, p) for e in names for p in offered[e] if recipe.precision in (None, p)]
+    if not choices:
+        offers = "; ".join(f"{e} has {', '.join(offered[e]) or 'nothing'}" for e in names)
+        wanted = f"{recipe.engine or 'No engine'} {'cannot' if recipe.engine else 'can'} run"
+        raise SlipwayError(
+            f"{wanted} {recipe.precision or 'this'} on this machine's "
+            f"{(recipe.target or 'cpu').upper()}: {offers or 'none is installed'}."
+        )
+    return choices
+
+
+def _obstacle(engine: str, recipe: Recipe, is_paddle: bool) -> str | None:
+    facts = ENGINES[engine]
+    if (recipe.target or "cpu") not in facts.targets:
+        return f"runs only with --target {facts.targets[0]}"
+    if facts.reads == "paddle" and not is_paddle:
+        return "runs only Paddle inference models, and the source is not one"
+    if recipe.is_split and not facts.native:
+        native = " and ".join(name for name in ENGINES if ENGINES[name].native)
+        return f"has no split layout; {native} do"
+    return None
+
+
+def _precisions(engine: str, recipe: Recipe) -> list[Precision]:
+    # A native model cannot fall back to fp32 when it is moved to a CPU that lacks its precision.
+    if recipe.is_split and recipe.gpu is None and not recipe.precision:
+        return ["f32"]
+    return engines.get(engine).precisions(recipe.gpu)

@@ -1,0 +1,1 @@
+"""The `tensor` task's sources: ONNX files, Paddle models and image classifiers."""
