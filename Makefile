@@ -3,7 +3,7 @@ BIN := .venv/bin
 PEERS := benchmarks/.work/peers
 PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test check bench clean
+.PHONY: setup demo test check test-gpu bench bench-tensor clean
 
 setup: .venv/installed
 
@@ -14,6 +14,13 @@ demo: setup
 test: check
 	$(BIN)/pytest
 
+# On a machine with an NVIDIA card. The two builds of ONNX Runtime cannot be installed together.
+test-gpu: setup
+	$(BIN)/python -c 'import sys; from slipway_backend import gpu; gpu.devices() or sys.exit("No NVIDIA GPU is visible.")'
+	$(BIN)/python -m pip uninstall --quiet --yes onnxruntime
+	$(BIN)/python -m pip install --quiet 'numpy<2' onnxruntime-gpu 'tensorrt>=10.5,<12'
+	$(BIN)/pytest -m gpu -rs
+
 check: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -22,6 +29,9 @@ check: setup
 
 bench: setup $(PEERS)/installed
 	$(BIN)/python benchmarks/embed.py --peer-python $(PEERS)/bin/python $(ARGS)
+
+bench-tensor: setup $(PEERS)/installed
+	$(BIN)/python benchmarks/tensor.py --peer-python $(PEERS)/bin/python $(ARGS)
 
 clean:
 	rm -rf .venv benchmarks/.work
@@ -35,5 +45,5 @@ clean:
 
 $(PEERS)/installed: constraints.txt
 	$(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/python $(PIP_INSTALL) sentence-transformers onnxscript onnxruntime openvino
+	$(PEERS)/bin/python $(PIP_INSTALL) sentence-transformers onnxscript onnxruntime openvino scikit-image
 	@touch $@

@@ -4,7 +4,6 @@ import asyncio
 import json
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -21,7 +20,7 @@ from tritonclient.grpc.aio import InferenceServerClient
 import conventional
 import corpus
 from peers import CORES
-from race import OURS, Contestant, fastest, note, race, spread, timed
+from race import OURS, SLIPWAY, Contestant, Course, Peer, build, fastest, note, race, spread, timed
 from slipway import AsyncClient, Client
 from slipway_backend import engines
 from slipway_backend.manifest import Manifest
@@ -30,7 +29,6 @@ from slipway_build.repository import Repository
 
 MODEL = "model"
 CALLERS = 32
-SLIPWAY = [sys.executable, "-m", "slipway_build"]
 
 
 @click.command()
@@ -43,7 +41,7 @@ def main(hub_id: str, peer_python: str, count: int, rounds: int) -> None:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slipway-bench-")))
         repository = work / "repository"
         checkpoint = source.resolve(hub_id, None, repository).folder  # downloads, untimed
-        build_seconds = [_build(hub_id, repository) for _ in range(2)]
+        build_seconds = [build(hub_id, "--name", MODEL, "--repo", repository) for _ in range(2)]
         folder = Repository(repository).require(MODEL)
         manifest = Manifest.read(folder)
         deployment, device = manifest.deployment, manifest.cache_key["device"]
@@ -57,32 +55,34 @@ def main(hub_id: str, peer_python: str, count: int, rounds: int) -> None:
         memory = [_megabytes(server.process.pid)]
 
         peers = {
-            library: stack.enter_context(_peer(peer_python, checkpoint, work, library))
+            library: stack.enter_context(Peer(peer_python, "peers.py", checkpoint, work))
             for library in ("sentence-transformers", "onnxruntime", "openvino")
         }
         note("Taking reference answers")
         everything = corpus.paragraphs()
-        vectors, _ = peers["sentence-transformers"]("f32", 1, 8, everything)
-        reference = dict(zip(everything, vectors, strict=True))
+        vectors, _ = _on_peer(peers, "sentence-transformers", "f32", 1, 8)(everything)
+        reference = dict(zip(everything, _unit(vectors), strict=True))
 
+        def errors(texts, found):
+            return 1 - (_unit(found) * [reference[text] for text in texts]).sum(axis=1)
+
+        course = Course(partial(corpus.draw, count), errors, "Texts", "1 - cosine")
         bulk = {
             OURS: timed(partial(client.embed, MODEL, truncate=True)),
             f"{OURS}, `AsyncClient`": timed(partial(_embed_async, server.address)),
             f"{OURS}, command line": timed(partial(_embed_by_command, server.address)),
-            **_best_peers(peers, count // 2),
+            **_best_peers(peers, course),
         }
         note("Bulk")
-        print(f"### Bulk\n\n{race(bulk, reference, count, rounds)}\n")
+        print(f"### Bulk\n\n{race(bulk, course, rounds)}\n")
         memory.append(_megabytes(server.process.pid))
 
         callers = {
             OURS: timed(partial(_our_callers, server.address)),
-            **stack.enter_context(_conventional(work, count // 2)),
+            **stack.enter_context(_conventional(work, course)),
         }
         note("Concurrent callers")
-        print(
-            f"### {CALLERS} callers, one text each\n\n{race(callers, reference, count, rounds)}\n"
-        )
+        print(f"### {CALLERS} callers, one text each\n\n{race(callers, course, rounds)}\n")
         memory.append(_megabytes(server.process.pid))
 
         with local.load(folder, deployment) as in_process:
@@ -95,40 +95,27 @@ def main(hub_id: str, peer_python: str, count: int, rounds: int) -> None:
         print("Server memory, MB: " + "; ".join(map("{} {:.0f}".format, stages, memory)))
 
 
-def _build(hub_id: str, repository: Path) -> float:
-    start = time.perf_counter()
-    command = [*SLIPWAY, "build", hub_id, "--name", MODEL, "--repo", repository]
-    subprocess.run(command, check=True, stdout=sys.stderr)
-    return time.perf_counter() - start
-
-
 def _megabytes(pid: int) -> float:
     """Resident memory of Triton and its model's process."""
     server = psutil.Process(pid)
     return sum(process.memory_info().rss for process in (server, *server.children())) / 1e6
 
 
-@contextmanager
-def _peer(python: str, checkpoint: Path, work: Path, library: str) -> Iterator:
-    command = [python, Path(__file__).with_name("peers.py"), checkpoint, work]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes) as process:
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    vectors = vectors.astype(np.float64)
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
-        def run(precision, streams, batch, texts):
-            settings = {"precision": precision, "streams": streams, "batch": batch}
-            request = {"library": library, **settings, "texts": texts}
-            print(json.dumps(request), file=process.stdin, flush=True)
-            seconds = float(process.stdout.readline())
-            return np.load(work / "vectors.npy"), seconds
 
-        yield run
+def _on_peer(peers, library: str, precision: str, streams: int, batch: int) -> Contestant:
+    settings = {"library": library, "precision": precision, "streams": streams, "batch": batch}
+    return partial(peers[library].run, **settings)
 
 
 def _half_precision() -> str:
     return "bf16" if "bf16" in engines.get("openvino").precisions(None) else "f32"
 
 
-def _best_peers(peers, count: int) -> dict[str, Contestant]:
+def _best_peers(peers, course: Course) -> dict[str, Contestant]:
     grids = {
         "sentence-transformers": ({"f32", _half_precision()}, [1], [8, 16, 32]),
         "onnxruntime": (["f32"], {1, CORES}, [2, 4, 8, 16]),
@@ -138,18 +125,18 @@ def _best_peers(peers, count: int) -> dict[str, Contestant]:
     for library, grid in grids.items():
         note(f"Tuning {library}")
         settings = {
-            "{} {}, streams {}, batch {}".format(library, *setting): partial(
-                peers[library], *setting
+            "{} {}, streams {}, batch {}".format(library, *setting): _on_peer(
+                peers, library, *setting
             )
             for setting in product(*grid)
         }
-        name = fastest(settings, count)
+        name = fastest(settings, course)
         best[name] = settings[name]
     return best
 
 
 @contextmanager
-def _conventional(work: Path, count: int) -> Iterator[dict[str, Contestant]]:
+def _conventional(work: Path, course: Course) -> Iterator[dict[str, Contestant]]:
     """The set-up as people write it, and the best that a search over its settings finds."""
     repository, settings = work / "conventional", {}
     for instances, batch in [(1, CALLERS), (1, 4), (CORES, 1), (CORES, 2), (CORES, 8)]:
@@ -163,7 +150,7 @@ def _conventional(work: Path, count: int) -> Iterator[dict[str, Contestant]]:
             for label, name in settings.items()
         }
         note("Tuning the conventional set-up")
-        usual, best = next(iter(runs)), fastest(runs, count)
+        usual, best = next(iter(runs)), fastest(runs, course)
         yield {f"Conventional: {usual}": runs[usual], f"Conventional, tuned: {best}": runs[best]}
 
 

@@ -71,7 +71,7 @@ class Stock:
         if library == "onnxruntime":
             self._run = _onnxruntime(graph, cores // streams)
         else:
-            self._run = _openvino(graph, precision, streams, cores)
+            self._run = on_openvino(graph, precision, streams, cores)
 
     def padded_batch(self, sequences: list[list[int]]) -> np.ndarray:
         ids = np.zeros((len(sequences), max(map(len, sequences))), np.int64)
@@ -98,7 +98,7 @@ def _onnxruntime(graph: str, threads: int):
     return lambda inputs: session.run(None, inputs)[0]
 
 
-def _openvino(graph: str, precision: str, streams: int, cores: int):
+def on_openvino(graph: str, precision: str, streams: int, cores: int):
     import threading
 
     import openvino
@@ -131,13 +131,13 @@ def main() -> None:
                 export_stock(source, folder)
             model = _sentence_transformer(source, precision)
             start = time.perf_counter()
-            vectors = model.encode(request["texts"], batch_size=batch)
+            vectors = model.encode(request["items"], batch_size=batch)
         else:
             model = stock(folder, library, precision, request["streams"])
             start = time.perf_counter()
-            vectors = model.sorted_by_length(request["texts"], batch)
+            vectors = model.sorted_by_length(request["items"], batch)
         seconds = time.perf_counter() - start
-        np.save(folder / "vectors.npy", vectors)
+        np.save(folder / "answers.npy", vectors)
         print(seconds, file=replies, flush=True)
 
 

@@ -1,27 +1,61 @@
 """The method: contestants take turns on the same inputs, and ratios are taken round by round."""
 
+import json
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-import corpus
-
-# From texts to their vectors, and the seconds that it took.
-Contestant = Callable[[list[str]], tuple[np.ndarray, float]]
+# From inputs to their answers, and the seconds that it took.
+Contestant = Callable[[list], tuple[np.ndarray, float]]
 
 OURS = "Slipway"
+SLIPWAY = [sys.executable, "-m", "slipway_build"]
 _WARM_ROUNDS = 3
 # Lets the last contestant's threads stop spinning.
 _PAUSE_SECONDS = 0.3
 
 
-def timed(embed: Callable[[list[str]], np.ndarray]) -> Contestant:
-    def run(texts):
+@dataclass(frozen=True)
+class Course:
+    # A round's inputs, by seed.
+    draw: Callable[[int], list]
+    # Of a contestant's answers to those inputs.
+    errors: Callable[[list, np.ndarray], np.ndarray]
+    unit: str
+    metric: str
+
+
+class Peer(subprocess.Popen):
+    """A script of this folder, in the peers' environment. It saves answers and prints seconds."""
+
+    def __init__(self, python: str, script: str, source: Path, work: Path) -> None:
+        command = [python, Path(__file__).with_name(script), source, work]
+        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self._answers = work / "answers.npy"
+
+    def run(self, items: list, **settings) -> tuple[np.ndarray, float]:
+        print(json.dumps({**settings, "items": items}), file=self.stdin, flush=True)
+        seconds = float(self.stdout.readline())
+        return np.load(self._answers), seconds
+
+
+def build(*arguments) -> float:
+    """Returns the seconds that it took."""
+    start = time.perf_counter()
+    subprocess.run([*SLIPWAY, "build", *arguments], check=True, stdout=sys.stderr)
+    return time.perf_counter() - start
+
+
+def timed(call: Callable[[list], np.ndarray]) -> Contestant:
+    def run(items):
         start = time.perf_counter()
-        return embed(texts), time.perf_counter() - start
+        return call(items), time.perf_counter() - start
 
     return run
 
@@ -35,42 +69,35 @@ def spread(values, digits: int = 0) -> str:
     return f"{middle:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
 
 
-def fastest(settings: Mapping[str, Contestant], count: int) -> str:
-    """The name of the best setting, each timed warm, on texts that the race does not use."""
+def fastest(settings: Mapping[str, Contestant], course: Course) -> str:
+    """The name of the best setting, each timed warm, on draws that the race does not use."""
     seconds = dict.fromkeys(settings, 0.0)
     for seed in range(-4, 0):
+        items = course.draw(seed)
         for name, run in settings.items():
-            taken = run(corpus.draw(count, seed))[1]
+            taken = run(items[: len(items) // 2])[1]
             seconds[name] += taken if seed >= -2 else 0
     return min(seconds, key=seconds.get)
 
 
-def race(
-    contestants: Mapping[str, Contestant],
-    reference: Mapping[str, np.ndarray],
-    count: int,
-    rounds: int,
-) -> str:
-    """A Markdown table of speeds, of Slipway's ratio to each, and of the worst error seen."""
+def race(contestants: Mapping[str, Contestant], course: Course, rounds: int) -> str:
+    """A Markdown table of speeds, of the first one's ratio to each, and of the worst error seen."""
     rates = {name: [] for name in contestants}
     errors = dict.fromkeys(contestants, 0.0)
     for seed in range(_WARM_ROUNDS + rounds):
         note(f"  round {seed + 1} of {_WARM_ROUNDS + rounds}")
-        texts = corpus.draw(count, 1000 + seed)
-        wanted = _unit(np.stack([reference[text] for text in texts]))
+        items = course.draw(1000 + seed)
         for name in list(contestants)[:: -1 if seed % 2 else 1]:
             time.sleep(_PAUSE_SECONDS)
-            vectors, seconds = contestants[name](texts)
-            errors[name] = np.max([errors[name], *(1 - (_unit(vectors) * wanted).sum(1))])
+            answers, seconds = contestants[name](items)
+            errors[name] = np.max([errors[name], *course.errors(items, answers)])
             if seed >= _WARM_ROUNDS:
-                rates[name].append(count / seconds)
-    lines = ["| | Texts a second | Slipway's ratio | Worst 1 - cosine |", "|---|---|---|---|"]
+                rates[name].append(len(items) / seconds)
+    header = f"| | {course.unit} a second | Slipway's ratio | Worst {course.metric} |"
+    lines, ours = [header, "|---|---|---|---|"], next(iter(rates.values()))
     for name, own in rates.items():
-        ratio = "" if name.startswith(OURS) else spread(np.divide(rates[OURS], own), 2)
-        lines.append(f"| {name} | {spread(own)} | {ratio} | {errors[name]:.1e} |")
+        ratio = "" if name.startswith(OURS) else spread(np.divide(ours, own), 2)
+        lines.append(
+            f"| {name} | {spread(own, int(max(own) < 100))} | {ratio} | {errors[name]:.1e} |"
+        )
     return "\n".join(lines)
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    vectors = vectors.astype(np.float64)
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)

@@ -133,7 +133,8 @@ def check(source, precision, inputs):
 def test_only_what_is_safe_goes_to_half(case, precision, tmp_path):
     text, weights, inputs, lowered = CASES[case]
     target = check(write(tmp_path / "model.onnx", text, **weights), precision, inputs)
-    assert computed_in_half(target, precision) == set(lowered.split())
+    scores = {"k", "s"} if "Softmax" in text and precision == "bf16" else set()
+    assert computed_in_half(target, precision) == set(lowered.split()) - scores
     if case == "integer products":
         return  # TensorRT has none
     trt = pytest.importorskip("tensorrt_rtx")
@@ -173,8 +174,8 @@ def test_a_square_between_products_stays_in_fp32(tmp_path):
     assert computed_in_half(check(source, "f16", {"x": normal(4, 8)}), "f16") == {"a", "y"}
 
 
-def test_the_first_products_can_stay_in_fp32(tmp_path):
+def test_named_products_can_stay_in_fp32(tmp_path):
     text, weights, _, _ = CASES["convolutions"]
     source = write(tmp_path / "model.onnx", text, **weights)
-    assert half.convert(source, "f16", tmp_path / "half.onnx", exact_products=2) == 1
+    assert half.convert(source, "f16", tmp_path / "half.onnx", exact={"a", "c"}) == ["l"]
     assert computed_in_half(tmp_path / "half.onnx", "f16") == {"l"}

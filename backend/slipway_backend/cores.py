@@ -27,13 +27,18 @@ class Threads:
 
     @classmethod
     def fit(
-        cls, streams: int | None = None, cores: int | None = None, on_gpu: bool = False
+        cls,
+        streams: int | None = None,
+        cores: int | None = None,
+        on_gpu: bool = False,
+        width: int = 1,
     ) -> "Threads":
+        """Unless `streams` is given, as many as there is room for at `width` threads or more."""
         cores = cores or joblib.cpu_count()  # honours both affinity and the cgroup quota
         if on_gpu:
             return cls(cores, min(streams or _GPU_STREAMS, cores), 1)
         if streams is None:
-            streams = cores // -(-cores // _MAX_STREAMS)
+            streams = max(1, cores // max(width, -(-cores // _MAX_STREAMS)))
         streams = min(streams, cores)
         return cls(cores, streams, cores // streams)
 

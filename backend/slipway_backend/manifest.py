@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from slipway.errors import SlipwayError
 from slipway.shapes import ShapeRange
 from slipway.wire import TensorSpec
+from slipway_backend.cores import Threads
 
 FORMAT_VERSION = 1
 FILE_NAME = "manifest.json"
@@ -51,10 +52,17 @@ class Deployment(Record):
     settings: dict[str, Any]
     # How many graph runs go on at once; None fits it to the machine that serves.
     streams: int | None = None
+    # How many cores one run can use well.
+    stream_width: int = 1
     # A CUDA device's index; None for the CPU.
     gpu: int | None = None
     # In the split layout, each graph's Triton model.
     native: dict[str, NativeGraph] = {}
+
+    @property
+    def threads(self) -> Threads:
+        """On this machine."""
+        return Threads.fit(self.streams, on_gpu=self.gpu is not None, width=self.stream_width)
 
     @property
     def layout(self) -> LayoutName:
@@ -79,6 +87,8 @@ class Verdict(Record):
 class Candidate(Record):
     engine: str
     precision: Precision
+    # Sets it apart from others of its engine and precision.
+    detail: str = ""
     items_per_second: float | None = None
     verdict: Verdict | None = None
     # None for the winner.

@@ -1,10 +1,11 @@
 """A build: source, graphs, candidates, gate, publish."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from slipway import Client, SlipwayError, wire
 from slipway_backend.manifest import Candidate, Deployment, Manifest, NewerFormat
@@ -27,6 +28,9 @@ from slipway_build.recipe import Recipe
 from slipway_build.repository import Repository, placement
 from slipway_build.source import Source
 from slipway_build.tasks import Choice, Evidence, Variant
+
+if TYPE_CHECKING:
+    from slipway_build.lowering import Lowering
 
 
 @dataclass(frozen=True)
@@ -135,24 +139,17 @@ def _make(plan: Plan, work: Path) -> Path:
         reference, graph = checkpoint.reference, checkpoint.graph
     del checkpoint  # candidates need the memory
 
-    deployments: dict[int, tuple[Deployment, Variant]] = {}
-    results: list[Candidate] = []
     with trial.Contest(graphs, evidence.gate, limit, workload) as contest:
-        for index, (choice, variant) in enumerate(variants.items()):
-            if isinstance(variant, str):
-                results.append(trial.loser(choice, variant))
-                continue
-            with step(f"Trying {choice}"):
-                try:
-                    deployments[index] = lowering.deployment(choice, variant), variant
-                except SlipwayError as error:
-                    results.append(trial.loser(choice, str(error)))
-                else:
-                    results.append(contest.judge(deployments[index][0]))
-    winner, results = trial.choose(results)
+        entries = [
+            entry
+            for choice, variant in variants.items()
+            for entry in _try(choice, variant, lowering, contest)
+        ]
+    winner, results = trial.choose([entry.result for entry in entries])
 
-    deployment, variant = deployments[winner]
-    deployment = lowering.collect(deployment, variant.assets, built)
+    _, deployment, assets = entries[winner]
+    assert deployment
+    deployment = lowering.collect(deployment, assets, built)
     if deployment.has_front:
         (built / "model.py").write_text(triton_config.MODEL_PY, encoding="utf-8")
     manifest = Manifest(
@@ -171,6 +168,31 @@ def _make(plan: Plan, work: Path) -> Path:
     with step("Checking the winner through Triton"):
         _check_served(plan.name, built, manifest, evidence, limit)
     return built
+
+
+class _Entry(NamedTuple):
+    result: Candidate
+    deployment: Deployment | None
+    assets: list[str]
+
+
+def _try(
+    choice: Choice, variant: Variant | str, lowering: "Lowering", contest: trial.Contest
+) -> Iterator[_Entry]:
+    if isinstance(variant, str):
+        yield _Entry(trial.loser(choice, variant), None, [])
+        return
+    deployment = None
+    with step(f"Trying {choice} {variant.detail}".strip()):
+        try:
+            deployment = lowering.deployment(choice, variant)
+        except SlipwayError as error:
+            result = trial.loser(choice, str(error))
+        else:
+            result = contest.judge(deployment)
+    yield _Entry(result.model_copy(update={"detail": variant.detail}), deployment, variant.assets)
+    if result.verdict and result.verdict.failure and variant.safer:
+        yield from _try(choice, variant.safer, lowering, contest)
 
 
 def _digests(built: Path, files: Sequence[Path]) -> dict[str, str]:

@@ -49,6 +49,7 @@ class Lowering:
             f32_graphs=variant.f32_graphs if can_fall_back else {},
             settings=self.settings,
             streams=self.recipe.streams,
+            stream_width=variant.stream_width,
             gpu=self.recipe.gpu,
             native=native,
         )

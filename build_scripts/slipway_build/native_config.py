@@ -26,7 +26,7 @@ def make(deployment: Deployment, role: str) -> Config:
     # Only this scheduler has a bounded queue. With max_batch_size 0 it joins no requests, and with
     # no queue delay a lone request does not wait for company.
     config.dynamic_batching.default_queue_policy.max_queue_size = graph.queue_requests
-    threads = Threads.fit(deployment.streams, on_gpu=deployment.gpu is not None)
+    threads = deployment.threads
     group = config.instance_group.add(kind="KIND_CPU", count=threads.streams)
     if deployment.gpu is not None:
         group.kind = group.KIND_GPU

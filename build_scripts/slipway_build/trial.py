@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slipway.errors import Overloaded, SlipwayError
-from slipway_backend.cores import Threads
 from slipway_backend.manifest import Candidate, Deployment, Verdict
 from slipway_build import gate, local, tasks, worker
 from slipway_build.gate import Probe
@@ -37,8 +36,7 @@ class Contestant:
         self._loaded = local.load(folder, deployment)
         self._caller = self._loaded.__enter__()  # until the process is ended
         self._task, self._workload = deployment.task, workload
-        threads = Threads.fit(deployment.streams, on_gpu=deployment.gpu is not None)
-        self._callers = ThreadPoolExecutor(_CALLERS_A_STREAM * threads.streams)
+        self._callers = ThreadPoolExecutor(_CALLERS_A_STREAM * max(2, deployment.threads.streams))
 
     def gate(self, probes: Sequence[Probe], limit: float) -> Verdict:
         return gate.run(self._caller, "candidate", self._task, probes, limit)

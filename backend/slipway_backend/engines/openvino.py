@@ -20,6 +20,7 @@ from slipway_backend.manifest import Precision
 sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
 
 import openvino  # noqa: E402
+from openvino import opset13 as opset  # noqa: E402
 
 # Before a product with 8-bit weights, activations are quantised in groups of this many channels.
 _ACTIVATION_GROUP = 128
@@ -40,8 +41,9 @@ def load(graph: Path, precision: Precision, threads: Threads, gpu: int | None) -
     if doubles := [port for port in model.inputs if port.element_type == openvino.Type.f64]:
         raise SlipwayError(f"OpenVINO would compute the FP64 {doubles[0].any_name!r} in fp32.")
     hint = "bf16" if precision != "f32" and _has_bf16() else "f32"
-    if precision == "bf16" and any(map(_is_cast_to_bf16, model.get_ops())):
+    if precision == "bf16" and (casts := list(filter(_is_cast_to_bf16, model.get_ops()))):
         hint = "dynamic"  # the graph's own types
+        _centre_rounding(casts)
     config = {
         # Left unset, OpenVINO would choose bf16 by itself.
         "INFERENCE_PRECISION_HINT": hint,
@@ -91,6 +93,23 @@ def _is_cast_to_bf16(node: openvino.Node) -> bool:
     return bool(
         node.get_type_name() == "Convert" and node.get_output_element_type(0) == openvino.Type.bf16
     )
+
+
+def _centre_rounding(casts: list[openvino.Node]) -> None:
+    """On a dynamic shape, OpenVINO's cast to bf16 rounds down more often than up.
+
+    Over many layers that bias is as large as all the other errors, so it is measured and undone.
+    """
+    probe = opset.parameter([-1], np.float32)
+    graph = openvino.Model([opset.convert(probe, openvino.Type.bf16)], [probe])
+    exact = np.geomspace(1, 2, 1 << 14, dtype=np.float32)
+    bits = _core.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "dynamic"})(exact)[0]
+    rounded = (bits.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    gain = np.mean(exact / rounded, dtype=np.float32)
+    for cast in casts:
+        source = cast.input_value(0)
+        if source.partial_shape.is_dynamic and source.element_type == openvino.Type.f32:
+            cast.input(0).replace_source_output(opset.multiply(source, gain).output(0))
 
 
 def _has_bf16() -> bool:

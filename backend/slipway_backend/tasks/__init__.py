@@ -53,7 +53,7 @@ class Model:
         if deployment.task not in wire.CONTRACTS:
             raise SlipwayError(f"This Slipway has no {deployment.task!r} task. Upgrade it.")
         on_gpu = deployment.gpu is not None
-        threads = Threads.fit(deployment.streams, on_gpu=on_gpu)
+        threads = deployment.threads
         runners = remote or _load(folder, deployment, threads)
         resources = Resources(
             folder, deployment.settings, runners, threads, core_locks, on_gpu, not remote

@@ -166,7 +166,7 @@ def _print_report(name: str, folder: Path) -> None:
     rows = [
         [
             candidate.engine,
-            candidate.precision,
+            f"{candidate.precision} {candidate.detail}".strip(),
             f"{candidate.items_per_second:,.1f}" if candidate.items_per_second else "-",
             _error(candidate.verdict),
             candidate.lost_because or "chosen",

@@ -6,6 +6,7 @@ whatever leads only to those or to an output. So nothing has to be recognised to
 """
 
 import logging
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -32,14 +33,16 @@ _CHEAP = {
     *("Relu", "LeakyRelu", "PRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh"),
     *("Gelu", "Erf", "Add", "Sub", "Mul", "Div", "Neg"),
 }
+_BEFORE_SOFTMAX = {*LAYOUT, "Add", "Sub", "Mul", "Div", "Where"}
 # The first opset in which a convolution may be bf16, and the IR version that goes with it.
 _BF16_OPSET, _BF16_IR_VERSION = 22, 10
 
 
-def convert(graph: Path, precision: Half, target: Path, exact_products: int = 0) -> int:
+def convert(graph: Path, precision: Half, target: Path, exact: Collection[str] = ()) -> list[str]:
     """Write `target` and its own weights file. Inputs and outputs keep their names and types.
 
-    The first `exact_products` products stay in fp32. Returns how many did not.
+    Products go by the names of their outputs: those in `exact` stay in fp32, and those that went to
+    half precision are returned.
     """
     model = ir.load(graph)
     _prepare(model)
@@ -47,14 +50,15 @@ def convert(graph: Path, precision: Half, target: Path, exact_products: int = 0)
         _raise_opset(model)
     passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     editor = _Editor(model.graph, _TYPES[precision])
-    chosen = _choose(model.graph, _TYPES[precision], exact_products)
+    chosen = _choose(model.graph, _TYPES[precision], exact)
+    products = [str(node.outputs[0].name) for node in chosen if _kind(node) in _PRODUCTS]
     for node in chosen:
         editor.lower(node)
     passes.RemoveUnusedNodesPass()(model)
     passes.NameFixPass()(model)
     save(model, target)
     target.with_name(weights_file(target.name)).touch()
-    return sum(_kind(node) in _PRODUCTS for node in chosen)
+    return products
 
 
 def _prepare(model: ir.Model) -> None:
@@ -89,10 +93,11 @@ def _raise_opset(model: ir.Model) -> None:
         model.ir_version = max(model.ir_version, _BF16_IR_VERSION)
 
 
-def _choose(graph: ir.Graph, half: ir.DataType, exact_products: int) -> list[ir.Node]:
+def _choose(graph: ir.Graph, half: ir.DataType, exact: Collection[str]) -> list[ir.Node]:
     """The nodes that go to half precision, in the graph's order."""
     counts = _counts(graph)
     able: set[ir.Node] = set()
+    rounded: set[ir.Value] = set()
     for node in graph:
         kind, operands = _kind(node), _operands(node)
         if kind not in _PRODUCTS | _CHEAP or not _allows(kind, graph.opset_imports[""], half):
@@ -101,12 +106,17 @@ def _choose(graph: ir.Graph, half: ir.DataType, exact_products: int) -> list[ir.
         variables = [v for v, tensor in zip(operands, constants, strict=True) if tensor is None]
         if kind in _PRODUCTS:
             is_able = _is_plain_product(node) and counts.isdisjoint(operands)
-            if is_able and exact_products:
-                is_able, exact_products = False, exact_products - 1
+            # An exponent's absolute error is what counts, and bf16 holds 40 only to within 0.125.
+            is_able &= half != ir.DataType.BFLOAT16 or not _feeds_softmax(node)
+            is_able &= node.outputs[0].name not in exact
         else:
-            is_able = all(v.producer() in able for v in variables) and not _can_overflow(node)
+            halves = [value.producer() in able for value in variables]
+            # A shortcut that a convolution has rounded already may join its branch again in half.
+            is_able = any(halves) and not _can_overflow(node)
+            is_able &= all(h or v in rounded for h, v in zip(halves, variables, strict=True))
         if is_able and variables and all(t is None or _fits(t, half) for t in constants):
             able.add(node)
+            rounded.update(variables if kind in _CONVOLUTIONS else ())
     chosen: set[ir.Node] = set()
     for node in reversed(graph):
         readers = (use.node for output in node.outputs for use in output.uses())
@@ -141,6 +151,15 @@ def _is_plain_product(node: ir.Node) -> bool:
         and any(value.dtype == ir.DataType.FLOAT for value in operands)
         and any(maker != "DequantizeLinear" for maker in makers)
     )
+
+
+def _feeds_softmax(node: ir.Node) -> bool:
+    """Through nothing but scales and masks."""
+    readers = [use.node for use in node.outputs[0].uses()]
+    if len(readers) != 1:
+        return False
+    kind = _kind(readers[0])
+    return kind == "Softmax" or (kind in _BEFORE_SOFTMAX and _feeds_softmax(readers[0]))
 
 
 def _can_overflow(node: ir.Node) -> bool:

@@ -1,7 +1,7 @@
 """What a `tensor` source does in a build."""
 
 import hashlib
-import time
+import timeit
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from functools import cached_property
@@ -11,10 +11,10 @@ from typing import Any
 
 from slipway.errors import SlipwayError
 from slipway.signature import Signature
-from slipway.wire import DTYPES, TensorSpec
+from slipway.wire import DTYPES, Tensors, TensorSpec
 from slipway_backend import rows
 from slipway_backend.cores import Threads
-from slipway_backend.tasks.tensor import GRAPH, Settings
+from slipway_backend.tasks.tensor import Settings
 from slipway_build.gate import Probe
 from slipway_build.gpu import profiles
 from slipway_build.paddle.folder import PaddleModel
@@ -31,6 +31,9 @@ from slipway_build.tensor.variants import Exporter
 
 _WORKLOAD_SECONDS = 0.25
 _MOST_CALLS = 128
+# An item that takes the reference this long loses little by being shared among a few cores, and
+# then a lone request is answered that many times sooner.
+_HEAVY_SECONDS, _WIDE_STREAM = 0.01, 4
 
 
 class TensorCheckpoint:
@@ -120,42 +123,48 @@ class TensorCheckpoint:
             "Batching": f"off, since {reason}" if reason else "on, since rows are independent",
         }
 
+    @cached_property
+    def _items(self) -> list[Tensors]:
+        """The samples as they came, or made-up inputs of the usual shape; a row each if batched."""
+        usual = making.shapes_at(self._survey.ranges, "opt")
+        shapes = making.with_rows(usual, 1) if self._survey.batched else usual
+        return [sample.inputs for sample in self._samples.gate] or [self._make(shapes, 0)]
+
+    @cached_property
+    def _item_seconds(self) -> float:
+        item = self._items[len(self._items) // 2]
+        return min(timeit.repeat(lambda: self._origin.run(item), number=1, repeat=2))
+
     def workload(self) -> Workload:
-        """Samples as they came, or made-up calls of the usual shape."""
-        usual, batched = making.shapes_at(self._survey.ranges, "opt"), self._survey.batched
-        shapes = making.with_rows(usual, 1) if batched else usual
-        calls = [sample.inputs for sample in self._samples.gate] or [self._make(shapes, 0)]
-        started = time.perf_counter()
-        self._origin.run(calls[len(calls) // 2])
-        affordable = int(_WORKLOAD_SECONDS / (time.perf_counter() - started))
+        affordable = int(_WORKLOAD_SECONDS / self._item_seconds)
         streams = Threads.fit(self._recipe.streams).streams
         count = min(_MOST_CALLS, max(2, affordable // streams) * streams)
         # A light model's rows come in batches, or the timing would be of little but Python.
-        each = next(iter(usual.values()))[0] if batched and affordable > _MOST_CALLS else 1
-        picked = islice(cycle(samples.spread(calls, count)), count)
-        return Workload([{"inputs": rows.join([call] * each)} for call in picked], count * each)
+        is_light = self._survey.batched and affordable > _MOST_CALLS
+        each = next(iter(self._survey.ranges.values())).opt[0] if is_light else 1
+        picked = islice(cycle(samples.spread(self._items, count)), count)
+        return Workload([{"inputs": rows.join([item] * each)} for item in picked], count * each)
 
     def export(self, folder: Path, choices: Collection[Choice]) -> dict[Choice, Variant | str]:
-        signature, calibration = self._signature, self._samples.calibration
-        exporter = Exporter(
-            folder,
-            self._recipe,
-            self._origin,
-            self._survey.model,
-            signature,
-            calibration,
-            self.limit,
-        )
+        signature = self._signature
         spans = profiles.split(signature.ranges, signature.batched)
-        limits = {GRAPH: Limits(spans, signature.max_rows, self._takes_zeros)}
+        exporter = Exporter(
+            folder=folder,
+            recipe=self._recipe,
+            origin=self._origin,
+            model=self._survey.model,
+            signature=signature,
+            limits=Limits(spans, signature.max_rows, self._takes_zeros),
+            stream_width=_WIDE_STREAM if self._item_seconds > _HEAVY_SECONDS else 1,
+            calibration=self._samples.calibration,
+            limit=self.limit,
+        )
         variants: dict[Choice, Variant | str] = {}
         for choice in choices:
             try:
-                own, f32 = exporter.graphs(choice)
+                variants[choice] = exporter.variant(choice)
             except SlipwayError as error:
                 variants[choice] = str(error)
-            else:
-                variants[choice] = Variant({GRAPH: own.name}, {GRAPH: f32.name}, [], limits)
         return variants
 
     def close(self) -> None:

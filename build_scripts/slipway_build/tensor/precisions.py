@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,36 +12,77 @@ from slipway.wire import Tensors
 from slipway_backend import engines
 from slipway_backend.cores import Threads
 from slipway_build.graphs import half
-from slipway_build.tensor import comparing
+from slipway_build.graphs.files import weights_file
+from slipway_build.tensor import comparing, sensitivity
 
 # Inputs, and the reference's outputs.
 Case = tuple[Tensors, Tensors]
 
-# How many standard deviations of calibration's errors must fit between their mean and the limit.
-_MARGIN = 4
+# Errors have a long tail, so their logarithms' mean must be this many deviations under the limit.
+_MARGIN = 3
+# Shares of the products' work to keep in fp32. Past the last, little speed is left to gain.
+_SHARES = (0.01, 0.03, 0.06, 0.1, 0.15, 0.22, 0.3)
+_SENSITIVE_SAMPLES = 3
 
 
-def fit_bf16(graph: Path, target: Path, cases: Sequence[Case], limit: float) -> Path:
-    """The graph for OpenVINO in bf16 that keeps the least in fp32, and is safely within the limit.
+class Graph(NamedTuple):
+    file: Path
+    # For the report.
+    detail: str = ""
 
-    That is `graph` itself, with the choice left to OpenVINO; or `target`, in which norms and sums
-    stay in fp32, and so do the first products. Those see the raw input, and their errors grow most.
+
+def fit_bf16(graph: Path, cases: Sequence[Case], limit: float) -> list[Graph]:
+    """For OpenVINO in bf16: the fastest graph that is safely within the limit, then safer ones.
+
+    `graph` itself leaves the choice of types to OpenVINO. In the others, norms and sums stay in
+    fp32, and so do the products that lose most accuracy for the time that they save.
     """
+    errors = _errors(graph, cases)
+    found = [Graph(graph)] if _is_safe(errors, limit) else []
+    if found and max(errors) < limit / 2:
+        return found
+    worst = [cases[index][0] for index in np.argsort(errors)[-_SENSITIVE_SAMPLES:]]
+    names = half.convert(graph, "bf16", graph.with_suffix(".bf16.onnx"))
+    products = sensitivity.measure(graph, names, worst)
+    if not products:
+        return [Graph(graph)]
+    products.sort(key=lambda product: -product.squared_error / product.cost)
+    shares = np.cumsum([0, *(product.cost for product in products)]) / sum(p.cost for p in products)
+    *counts, most = sorted({int(np.searchsorted(shares, share, "right")) - 1 for share in _SHARES})
 
-    def is_safe(file: Path) -> bool:
-        runner = engines.get("openvino").load(file, "bf16", Threads.fit(streams=1), None)
-        errors = [comparing.worst(runner.run(inputs), wanted) for inputs, wanted in cases]
-        return bool(max(np.max(errors), np.mean(errors) + _MARGIN * np.std(errors)) <= limit)
+    def mixed(count: int) -> Graph:
+        file = graph.with_suffix(f".bf16-{count}.onnx")
+        half.convert(graph, "bf16", file, {product.name for product in products[:count]})
+        return Graph(file, f"({shares[count]:.0%} in fp32)")
 
-    if is_safe(graph):
-        return graph
-    products = half.convert(graph, "bf16", target)
-    exact = 0
-    # Past a third of them, little speed is left to gain.
-    while not is_safe(target) and exact < products // 3:
-        exact += 1 + exact // 3
-        half.convert(graph, "bf16", target, exact)
-    return target
+    for count in counts:
+        if len(found) < 2:
+            candidate = mixed(count)
+            if found or _is_safe(_errors(candidate.file, cases), limit):
+                found.append(candidate)
+            else:
+                candidate.file.with_name(weights_file(candidate.file.name)).unlink()
+    return [*found, mixed(most)]
+
+
+def _errors(graph: Path, cases: Sequence[Case]) -> list[float]:
+    threads = Threads.fit()
+    runner = engines.get("openvino").load(graph, "bf16", threads, None)
+
+    def error(case: Case) -> float:
+        return comparing.worst(runner.run(case[0]), case[1])
+
+    first = error(cases[0])  # alone: see TextTask
+    with ThreadPoolExecutor(threads.streams) as pool:
+        return [first, *pool.map(error, cases[1:])]
+
+
+def _is_safe(errors: Sequence[float], limit: float) -> bool:
+    # Those far under the limit say nothing of the tail.
+    logarithms = np.log(np.maximum(errors, limit / 10))
+    return bool(
+        max(logarithms.max(), logarithms.mean() + _MARGIN * logarithms.std()) <= np.log(limit)
+    )
 
 
 def write_int8(graph: Path, target: Path, inputs: Sequence[Tensors], on_gpu: bool) -> None:

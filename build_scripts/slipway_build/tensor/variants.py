@@ -12,16 +12,18 @@ from slipway.errors import SlipwayError
 from slipway.signature import Signature
 from slipway_backend.engines import ENGINES
 from slipway_backend.paddle_program import WEIGHTS_SUFFIX
+from slipway_backend.tasks.tensor import GRAPH
 from slipway_build import worker
 from slipway_build.graphs.files import save
 from slipway_build.progress import step
 from slipway_build.recipe import Recipe
-from slipway_build.tasks import Choice
+from slipway_build.tasks import Choice, Limits, Variant
 from slipway_build.tensor import interface, precisions, range_guard, samples
 from slipway_build.tensor.origins import Origin
+from slipway_build.tensor.precisions import Graph
 from slipway_build.tensor.samples import Sample
 
-_CALIBRATION_SAMPLES = 32
+_CALIBRATION_SAMPLES = 48
 
 
 @dataclass
@@ -32,23 +34,29 @@ class Exporter:
     # Or why there is none.
     model: ir.Model | str
     signature: Signature
+    limits: Limits
+    stream_width: int
     calibration: Sequence[Sample]
+    # The gate's.
     limit: float
 
-    def graphs(self, choice: Choice) -> tuple[Path, Path]:
-        """The choice's own, and the one in fp32. Raises the reason if it can have none."""
+    def variant(self, choice: Choice) -> Variant:
+        """Raises the reason if the choice can have none."""
         if choice.precision != "f32" and not self.recipe.samples:
             raise SlipwayError("without --samples only f32 is tried")
-        if ENGINES[choice.engine].reads == "paddle":
-            return self._program, self._program
-        graph = self._f32
-        if choice.precision == "int8":
-            graph = self._int8
-        elif choice.precision == "bf16" and choice.engine == "openvino" and self.calibration:
-            graph = self._bf16
-        if self.recipe.is_split and choice.engine == "onnxruntime":
-            graph = range_guard.write(graph, self.signature)
-        return graph, self._f32
+        is_paddle = ENGINES[choice.engine].reads == "paddle"
+        plain = self._program if is_paddle else self._f32
+        graphs = [Graph(self._int8 if choice.precision == "int8" else plain)]
+        if choice == Choice("openvino", "bf16") and self.calibration:
+            graphs = self._bf16()
+        variant = None
+        for file, detail in reversed(graphs):
+            if self.recipe.is_split and choice.engine == "onnxruntime":
+                file = range_guard.write(file, self.signature)
+            own, f32, limits = {GRAPH: file.name}, {GRAPH: plain.name}, {GRAPH: self.limits}
+            variant = Variant(own, f32, [], limits, self.stream_width, detail, safer=variant)
+        assert variant
+        return variant
 
     @cached_property
     def _program(self) -> Path:
@@ -68,12 +76,10 @@ class Exporter:
             save(self.model, self.folder / "model.onnx")
         return self.folder / "model.onnx"
 
-    @cached_property
-    def _bf16(self) -> Path:
+    def _bf16(self) -> list[Graph]:
         with step("Calibrating bf16"):
             cases = [(inputs, self.origin.run(inputs)) for _, inputs in self._spread]
-            target = self.folder / "model.bf16.onnx"
-            return worker.call(precisions.fit_bf16, self._f32, target, cases, self.limit)
+            return worker.call(precisions.fit_bf16, self._f32, cases, self.limit)
 
     @cached_property
     def _int8(self) -> Path:
