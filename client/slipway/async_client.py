@@ -115,7 +115,7 @@ class AsyncClient(Connection):
                 if len(in_flight) == calls.IN_FLIGHT:
                     responses.append(protocol.decode(await in_flight.popleft()))
                 message = protocol.encode(call, request)
-                in_flight.append(self._stub.ModelInfer(message, **self._settings()))
+                in_flight.append(self._infer(message, **self._settings()))
             while in_flight:
                 responses.append(protocol.decode(await in_flight.popleft()))
         finally:

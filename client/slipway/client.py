@@ -118,7 +118,7 @@ class Client(Connection, Caller):
             raise error from None
 
     def _exchange(self, call: Call[T]) -> list[Tensors]:
-        infer, settings = self._stub.ModelInfer, self._settings()
+        infer, settings = self._infer, self._settings()
         if len(call.requests) == 1:
             # A gRPC future starts a thread, which a lone request should not wait for.
             return [protocol.decode(infer(protocol.encode(call, call.requests[0]), **settings))]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-from tritonclient.grpc import service_pb2_grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from slipway import protocol
 from slipway.calls import Call
@@ -84,6 +84,12 @@ class Connection:
     @cached_property
     def _stub(self) -> Any:
         return service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+
+    @cached_property
+    def _infer(self) -> Any:
+        """Takes what `protocol.encode` gives."""
+        parse = service_pb2.ModelInferResponse.FromString
+        return self._channel.unary_unary(protocol.INFER_METHOD, response_deserializer=parse)
 
     def _is_in_doubt(self, call: Call[Any]) -> bool:
         """Whether a `tensor` call must be checked against the model's signature as it is now.

@@ -22,23 +22,35 @@ from slipway.signature import PARAMETER, Signature
 # tritonclient ships no types for its protobuf messages.
 Message = Any
 
+INFER_METHOD = "/inference.GRPCInferenceService/ModelInfer"
+# A field's number, and 2 for one that gives its length.
+_RAW_INPUT_TAG = bytes([service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2])
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param"}
 
 
-def encode(call: Call[Any], request: wire.Request) -> Message:
+def encode(call: Call[Any], request: wire.Request) -> bytes:
+    """A serialised ModelInferRequest."""
     message = service_pb2.ModelInferRequest(model_name=call.model)
+    # Protobuf would copy each array four times. A field may follow its message instead.
+    contents: list[bytes | memoryview] = []
     for name, array in request.inputs.items():
         message.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
-        is_text = array.dtype == object and array.size > 0
-        message.raw_input_contents.append(
-            serialize_byte_tensor(array).item() if is_text else array.tobytes()
-        )
+        if array.dtype == object:
+            raw = serialize_byte_tensor(array).item() if array.size else b""
+        else:
+            raw = np.ravel(array).view(np.uint8).data
+        contents += [_RAW_INPUT_TAG, _varint(len(raw)), raw]
     # Naming the outputs makes Triton refuse a model of another task before it does any work.
     for output in wire.CONTRACTS[call.task].outputs:
         message.outputs.add(name=output.name)
     for name, value in request.options.items():
         setattr(message.parameters[name], _PARAMETER_FIELDS[type(value)], value)
-    return message
+    return b"".join([message.SerializeToString(), *contents])
+
+
+def _varint(number: int) -> bytes:
+    *lower, top = (number >> shift & 0x7F for shift in range(0, max(1, number.bit_length()), 7))
+    return bytes([*(group | 0x80 for group in lower), top])
 
 
 def decode(response: Message) -> wire.Tensors:
