@@ -254,3 +254,40 @@ def test_links_as_in_a_hubs_cache(build, tmp_path):
         (tmp_path / "snapshot" / file.name).symlink_to(file.rename(file.with_name(str(index))))
     build(tmp_path / "snapshot" / "m.onnx", "--repo", tmp_path / "models", *QUICK, *WORDS_SHAPE)
     assert Repository(tmp_path / "models").current("m")
+
+
+def test_one_bad_row_fails_a_batch_and_nan_never_passes():
+    def worst(found, wanted):
+        return tasks.get("tensor").compare({"y": found}, [{"y": wanted}, True], 1e-2).errors.max()
+
+    wanted = normal(400, 32)
+    found = wanted.copy()
+    found[7] *= 1.05
+    assert worst(found, wanted) == pytest.approx(0.05, rel=1e-3)
+    wanted[0, 0] = -np.inf
+    assert worst(wanted, wanted) == 0
+    assert not worst(found, wanted) < 1
+    found[:] = np.nan
+    assert np.isnan(worst(found, wanted))
+
+
+@pytest.mark.skipif("bf16" not in engines.get("openvino").precisions(None), reason="no bf16 here")
+def test_bf16_keeps_in_fp32_the_product_that_it_would_spoil(build, tmp_path):
+    # The fourth product's input has a large offset, which its result then loses again.
+    layers = "".join(f"p{n} = MatMul(h{n}, w{n}) h{n + 1} = Tanh(p{n}) " for n in range(24))
+    layers = layers.replace(
+        "p3 = MatMul(h3, w3)", "up = Add(h3, offset) far = MatMul(up, w3) p3 = Sub(far, shift)"
+    )
+    weights = {f"w{n}": np.linalg.qr(normal(256, 256, seed=n))[0] for n in range(24)}
+    offset = np.full(256, 40, np.float32)
+    text = f"(float[N,256] h0) => (float[N,256] h24) {{ {layers} }}"
+    graph = write(tmp_path / "m.onnx", text, **weights, offset=offset, shift=offset @ weights["w3"])
+    np.save(tmp_path / "samples.npy", normal(40, 256))
+    options = ["--samples", tmp_path / "samples.npy", "--precision", "bf16", "--tolerance", 0.03]
+    build(graph, "--repo", tmp_path / "models", *options)
+    folder = Repository(tmp_path / "models").require("m")
+    built = Manifest.read(folder)
+    nodes = onnx.load(folder / built.deployment.graphs["model"]).graph.node
+    products = [node.output[0] for node in nodes if node.op_type == "MatMul"]
+    assert [name for name in products if not name.endswith(".bfloat16")] == ["far"]
+    assert built.candidates[-1].detail == "(4% in fp32)"

@@ -13,6 +13,8 @@ import joblib
 SHARE_VARIABLE = "SLIPWAY_CORE_LOCKS"
 # Narrow streams use cores best, but each has its own activations and Python thread.
 _MAX_STREAMS = 8
+# Past this, a run of one item gains little.
+_WIDEST_RUN = 8
 # One copies while the other computes.
 _GPU_STREAMS = 2
 
@@ -27,20 +29,20 @@ class Threads:
 
     @classmethod
     def fit(
-        cls,
-        streams: int | None = None,
-        cores: int | None = None,
-        on_gpu: bool = False,
-        width: int = 1,
+        cls, streams: int | None = None, cores: int | None = None, on_gpu: bool = False
     ) -> "Threads":
-        """Unless `streams` is given, as many as there is room for at `width` threads or more."""
         cores = cores or joblib.cpu_count()  # honours both affinity and the cgroup quota
         if on_gpu:
             return cls(cores, min(streams or _GPU_STREAMS, cores), 1)
         if streams is None:
-            streams = max(1, cores // max(width, -(-cores // _MAX_STREAMS)))
+            streams = cores // -(-cores // _MAX_STREAMS)
         streams = min(streams, cores)
         return cls(cores, streams, cores // streams)
+
+    @property
+    def wide(self) -> "Threads":
+        """For a run that has the machine to itself."""
+        return Threads(self.cores, 1, max(self.per_stream, min(self.cores, _WIDEST_RUN)))
 
 
 class CoreShare:
@@ -51,20 +53,21 @@ class CoreShare:
     """
 
     def __init__(self, folder: Path, threads: Threads, stream: int) -> None:
-        self._needed = threads.per_stream
+        self._threads = threads
         first = stream * threads.per_stream
         names = ["turn", *(f"core-{(first + i) % threads.cores}" for i in range(threads.cores))]
         self._turn, *self._cores = (os.open(folder / n, os.O_CREAT | os.O_RDWR) for n in names)
 
     @contextmanager
-    def hold(self) -> Iterator[None]:
+    def hold(self, wide: bool = False) -> Iterator[None]:
+        needed = (self._threads.wide if wide else self._threads).per_stream
         # A waiter keeps the turn, so a stream that has just let go cannot overtake it.
         fcntl.flock(self._turn, fcntl.LOCK_EX)
         held: list[int] = []
         for core in self._cores:
-            if len(held) < self._needed and _try_lock(core):
+            if len(held) < needed and _try_lock(core):
                 held.append(core)
-        for core in [core for core in self._cores if core not in held][: self._needed - len(held)]:
+        for core in [core for core in self._cores if core not in held][: needed - len(held)]:
             fcntl.flock(core, fcntl.LOCK_EX)
             held.append(core)
         fcntl.flock(self._turn, fcntl.LOCK_UN)

@@ -52,8 +52,8 @@ class Deployment(Record):
     settings: dict[str, Any]
     # How many graph runs go on at once; None fits it to the machine that serves.
     streams: int | None = None
-    # How many cores one run can use well.
-    stream_width: int = 1
+    # Whether a second copy of each graph is loaded, to give a lone item several streams' cores.
+    has_wide_copy: bool = False
     # A CUDA device's index; None for the CPU.
     gpu: int | None = None
     # In the split layout, each graph's Triton model.
@@ -62,7 +62,7 @@ class Deployment(Record):
     @property
     def threads(self) -> Threads:
         """On this machine."""
-        return Threads.fit(self.streams, on_gpu=self.gpu is not None, width=self.stream_width)
+        return Threads.fit(self.streams, on_gpu=self.gpu is not None)
 
     @property
     def layout(self) -> LayoutName:

@@ -48,18 +48,28 @@ class Piece(NamedTuple):
         return self.job.inputs if is_whole else rows.cut(self.job.inputs, self.start, self.stop)
 
 
-class RowBatcher(Streams[list[Piece]]):
+class Run(NamedTuple):
+    pieces: list[Piece]
+    is_wide: bool = False
+
+
+class RowBatcher(Streams[Run]):
     """First come, first served. Only rows of one shape share a run, so nothing is padded."""
 
     def __init__(
         self,
-        run: Callable[[Tensors], Tensors],
+        run: Callable[[Tensors, bool], Tensors],
         max_rows: int,
         run_bytes: int,
         core_locks: Path,
         threads: Threads,
+        can_widen: bool = False,
     ) -> None:
-        """A run takes up to `max_rows` and `run_bytes` of inputs, and at least one row."""
+        """A run takes up to `max_rows` and `run_bytes` of inputs, and at least one row.
+
+        With `can_widen`, `run` is told when a row has the model to itself.
+        """
+        self._can_widen = can_widen
         self._run, self._max_rows, self._run_bytes = run, max_rows, run_bytes
         self._jobs: deque[Job] = deque()
         self._seconds_a_byte = math.inf
@@ -79,14 +89,17 @@ class RowBatcher(Streams[list[Piece]]):
     def _has_work(self) -> bool:
         return bool(self._jobs)
 
-    def _take(self, idle_streams: int) -> list[Piece]:
+    def _take(self, idle_streams: int) -> Run:
         lead = self._jobs[0]
         alike = [job for job in self._jobs if job.row_shapes == lead.row_shapes]
         row_bytes = max(1, lead.bytes // lead.rows)
-        # Shares shrink as the queue does, so that the streams finish together.
-        share = math.ceil(sum(job.rows - job.taken for job in alike) / len(self._streams))
+        streams, most = len(self._streams), min(self._max_rows, self._run_bytes // row_bytes)
+        # Shares shrink as the queue does, so that the streams finish together. A request that they
+        # can take between them is cut evenly instead.
+        waiting = sum(job.rows - job.taken for job in alike)
+        share = math.ceil(max(waiting, lead.rows * (lead.rows <= most * streams)) / streams)
         worthwhile = int(_MIN_RUN_SECONDS / self._seconds_a_byte / row_bytes)
-        room = max(1, min(max(share, worthwhile), self._max_rows, self._run_bytes // row_bytes))
+        room = max(1, min(max(share, worthwhile), most))
         pieces = []
         for job in alike:
             stop = min(job.rows, job.taken + room)
@@ -96,28 +109,33 @@ class RowBatcher(Streams[list[Piece]]):
                 self._remove(job)
             if not room:
                 break
-        return pieces
+        is_alone = idle_streams == len(self._streams) and not self._jobs and len(pieces) == 1
+        return Run(pieces, self._can_widen and is_alone)
 
-    def _compute(self, pieces: list[Piece]) -> None:
+    def _is_wide(self, work: Run) -> bool:
+        return work.is_wide
+
+    def _compute(self, work: Run) -> None:
+        pieces = work.pieces
         inputs = [piece.inputs() for piece in pieces]
         started = time.perf_counter()
         try:
-            outputs = rows.run_together(self._run, inputs)
+            outputs = rows.run_together(lambda joined: self._run(joined, work.is_wide), inputs)
         except Exception as error:
             if len(pieces) == 1:
                 self._fail(pieces[0].job, error)
                 return
             # One request's values may be at fault, and it must fail alone.
             for piece in pieces:
-                self._compute([piece])
+                self._compute(Run([piece]))
             return
         size = sum(array.nbytes for piece in inputs for array in piece.values())
         self._seconds_a_byte = (time.perf_counter() - started) / max(1, size)
         for piece, output in zip(pieces, outputs, strict=True):
             piece.job.outputs[piece.start] = output
 
-    def _finish(self, pieces: list[Piece]) -> None:
-        for job, start, stop in pieces:
+    def _finish(self, work: Run) -> None:
+        for job, start, stop in work.pieces:
             with self._changed:
                 job.finished += stop - start
                 is_complete = job.finished == job.rows and not job.answer.done()

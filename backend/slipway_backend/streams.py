@@ -54,10 +54,14 @@ class Streams(ABC, Generic[Work]):
     def _finish(self, work: Work) -> None:
         """Answer the requests that are now complete."""
 
+    def _is_wide(self, work: Work) -> bool:
+        """Whether it runs on the cores of several streams."""
+        return False
+
     def _work(self, cores: CoreShare) -> None:
         with closing(cores):
             while (work := self._next()) is not None:
-                with cores.hold():
+                with cores.hold(self._is_wide(work)):
                     self._compute(work)
                 with self._changed:
                     self._idle_streams += 1

@@ -192,7 +192,7 @@ def _try(
             result = contest.judge(deployment)
     yield _Entry(result.model_copy(update={"detail": variant.detail}), deployment, variant.assets)
     if result.verdict and result.verdict.failure and variant.safer:
-        yield from _try(choice, variant.safer, lowering, contest)
+        yield from _try(choice, variant.safer(), lowering, contest)
 
 
 def _digests(built: Path, files: Sequence[Path]) -> dict[str, str]:

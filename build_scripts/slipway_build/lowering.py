@@ -19,6 +19,8 @@ from slipway_build.graphs.files import weights_file
 from slipway_build.recipe import DEFAULT_QUEUE_REQUESTS, Recipe
 from slipway_build.tasks import Choice, Limits, Variant
 
+_MOST_COPIED_BYTES = 1 << 30
+
 Specs = tuple[list[TensorSpec], list[TensorSpec]]
 
 
@@ -40,16 +42,18 @@ class Lowering:
             if choice.engine == "tensorrt":
                 graph = self._plan(graph, choice, limits)
             graphs[role] = graph.name
-        can_fall_back = self.recipe.gpu is None and not native
+        is_fused_on_cpu = self.recipe.gpu is None and not native
+        data = (self.folder / weights_file(file) for file in graphs.values())
+        is_small = sum(file.stat().st_size for file in data if file.exists()) <= _MOST_COPIED_BYTES
         return Deployment(
             task=self.task,
             engine=choice.engine,
             precision=choice.precision,
             graphs=graphs,
-            f32_graphs=variant.f32_graphs if can_fall_back else {},
+            f32_graphs=variant.f32_graphs if is_fused_on_cpu else {},
             settings=self.settings,
             streams=self.recipe.streams,
-            stream_width=variant.stream_width,
+            has_wide_copy=variant.gains_from_width and is_fused_on_cpu and is_small,
             gpu=self.recipe.gpu,
             native=native,
         )

@@ -36,7 +36,7 @@ class Contestant:
         self._loaded = local.load(folder, deployment)
         self._caller = self._loaded.__enter__()  # until the process is ended
         self._task, self._workload = deployment.task, workload
-        self._callers = ThreadPoolExecutor(_CALLERS_A_STREAM * max(2, deployment.threads.streams))
+        self._callers = ThreadPoolExecutor(_CALLERS_A_STREAM * deployment.threads.streams)
 
     def gate(self, probes: Sequence[Probe], limit: float) -> Verdict:
         return gate.run(self._caller, "candidate", self._task, probes, limit)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
@@ -29,6 +29,8 @@ class Resources:
     on_gpu: bool = False
     # False when the graphs are other Triton models, which cannot be called while this one loads.
     needs_warm_up: bool = True
+    # The same graphs on `threads.wide`, if the deployment has them and they would be wider.
+    wide_runners: Mapping[str, engines.Runner] = field(default_factory=dict)
 
 
 class Task(Protocol):
@@ -55,8 +57,10 @@ class Model:
         on_gpu = deployment.gpu is not None
         threads = deployment.threads
         runners = remote or _load(folder, deployment, threads)
+        is_wider = deployment.has_wide_copy and threads.wide.per_stream > threads.per_stream
+        wide = _load(folder, deployment, threads.wide) if is_wider else {}
         resources = Resources(
-            folder, deployment.settings, runners, threads, core_locks, on_gpu, not remote
+            folder, deployment.settings, runners, threads, core_locks, on_gpu, not remote, wide
         )
         self._name = deployment.task
         self._task: Task = import_module(f"{__name__}.{deployment.task}").load(resources)

@@ -30,10 +30,15 @@ class TensorTask:
     def __init__(self, resources: Resources, settings: Settings) -> None:
         self._signature = settings.signature
         self._queue_requests = settings.queue_requests
-        self._runner = resources.runners[GRAPH]
+        self._runner, self._wide = resources.runners[GRAPH], resources.wide_runners.get(GRAPH)
         run_bytes = MAX_TENSOR_BYTES if resources.on_gpu else _CPU_RUN_BYTES
         self._batcher = RowBatcher(
-            self._run, self._signature.max_rows, run_bytes, resources.core_locks, resources.threads
+            self._run,
+            self._signature.max_rows,
+            run_bytes,
+            resources.core_locks,
+            resources.threads,
+            can_widen=self._wide is not None,
         )
         if settings.takes_zeros:
             self._warm_up(resources.threads.streams)
@@ -56,8 +61,8 @@ class TensorTask:
         self._batcher.add(job)
         return job.answer
 
-    def _run(self, inputs: Tensors) -> Tensors:
-        outputs = self._runner.run(inputs)
+    def _run(self, inputs: Tensors, wide: bool) -> Tensors:
+        outputs = (self._wide if wide and self._wide else self._runner).run(inputs)
         return {spec.name: np.atleast_1d(outputs[spec.name]) for spec in self._signature.outputs}
 
     def _warm_up(self, streams: int) -> None:
@@ -67,8 +72,10 @@ class TensorTask:
             for spec in self._signature.inputs
         }
         zeros = rows.cut(zeros, 0, 1) if self._signature.batched else zeros
-        self._run(zeros)  # alone first: see TextTask
-        for answer in [self._queue(zeros, lambda: False) for _ in range(streams)]:
+        # No stream is running yet: see TextTask.
+        for wide in {False, self._wide is not None}:
+            self._run(zeros, wide)
+        for answer in [self._queue(zeros, lambda: False) for _ in range(2 * streams)]:
             answer.result()
 
 

@@ -80,12 +80,12 @@ class Variant:
     # The task's other files.
     assets: list[str]
     limits: dict[str, Limits]
-    # How many cores one run can use well.
-    stream_width: int = 1
+    # Whether a lone item would be answered sooner on several cores.
+    gains_from_width: bool = False
     # Sets it apart from the choice's other variants.
     detail: str = ""
-    # Slower, and tried only if this one fails the gate.
-    safer: "Variant | None" = None
+    # Writes a slower one, to be tried if this one fails the gate.
+    safer: "Callable[[], Variant] | None" = None
 
 
 class Evidence(NamedTuple):

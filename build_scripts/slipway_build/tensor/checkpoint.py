@@ -31,9 +31,8 @@ from slipway_build.tensor.variants import Exporter
 
 _WORKLOAD_SECONDS = 0.25
 _MOST_CALLS = 128
-# An item that takes the reference this long loses little by being shared among a few cores, and
-# then a lone request is answered that many times sooner.
-_HEAVY_SECONDS, _WIDE_STREAM = 0.01, 4
+# For a lighter item, waking more threads would cost about as much as it saved.
+_HEAVY_SECONDS = 0.002
 
 
 class TensorCheckpoint:
@@ -155,7 +154,7 @@ class TensorCheckpoint:
             model=self._survey.model,
             signature=signature,
             limits=Limits(spans, signature.max_rows, self._takes_zeros),
-            stream_width=_WIDE_STREAM if self._item_seconds > _HEAVY_SECONDS else 1,
+            is_heavy=self._item_seconds > _HEAVY_SECONDS,
             calibration=self._samples.calibration,
             limit=self.limit,
         )

@@ -25,44 +25,45 @@ _SHARES = (0.01, 0.03, 0.06, 0.1, 0.15, 0.22, 0.3)
 _SENSITIVE_SAMPLES = 3
 
 
-class Graph(NamedTuple):
-    file: Path
-    # For the report.
-    detail: str = ""
+class Mix(NamedTuple):
+    """A form of a graph in bf16, with norms and sums in fp32."""
+
+    # The products that stay in fp32 too. None leaves the whole choice to OpenVINO.
+    exact: frozenset[str] | None = None
+    # Of the work of all products.
+    share: float = 0
+
+    def write(self, graph: Path) -> Path:
+        if self.exact is None:
+            return graph
+        target = graph.with_suffix(f".bf16-{len(self.exact)}.onnx")
+        if not target.exists():
+            half.convert(graph, "bf16", target, self.exact)
+        return target
 
 
-def fit_bf16(graph: Path, cases: Sequence[Case], limit: float) -> list[Graph]:
-    """For OpenVINO in bf16: the fastest graph that is safely within the limit, then safer ones.
+def fit_bf16(graph: Path, cases: Sequence[Case], limit: float) -> list[Mix]:
+    """For OpenVINO: the fastest mix that is safely within the limit, then ever safer ones.
 
-    `graph` itself leaves the choice of types to OpenVINO. In the others, norms and sums stay in
-    fp32, and so do the products that lose most accuracy for the time that they save.
+    Each keeps in fp32 the products that lose most accuracy for the time that they save.
     """
     errors = _errors(graph, cases)
-    found = [Graph(graph)] if _is_safe(errors, limit) else []
-    if found and max(errors) < limit / 2:
-        return found
+    if _is_safe(errors, limit / 2):
+        return [Mix()]
     worst = [cases[index][0] for index in np.argsort(errors)[-_SENSITIVE_SAMPLES:]]
-    names = half.convert(graph, "bf16", graph.with_suffix(".bf16.onnx"))
+    names = half.convert(graph, "bf16", graph.with_suffix(".bf16-0.onnx"))
     products = sensitivity.measure(graph, names, worst)
-    if not products:
-        return [Graph(graph)]
     products.sort(key=lambda product: -product.squared_error / product.cost)
-    shares = np.cumsum([0, *(product.cost for product in products)]) / sum(p.cost for p in products)
-    *counts, most = sorted({int(np.searchsorted(shares, share, "right")) - 1 for share in _SHARES})
-
-    def mixed(count: int) -> Graph:
-        file = graph.with_suffix(f".bf16-{count}.onnx")
-        half.convert(graph, "bf16", file, {product.name for product in products[:count]})
-        return Graph(file, f"({shares[count]:.0%} in fp32)")
-
-    for count in counts:
-        if len(found) < 2:
-            candidate = mixed(count)
-            if found or _is_safe(_errors(candidate.file, cases), limit):
-                found.append(candidate)
-            else:
-                candidate.file.with_name(weights_file(candidate.file.name)).unlink()
-    return [*found, mixed(most)]
+    costs = np.cumsum([0, *(product.cost for product in products)])
+    shares = costs / max(costs[-1], 1)
+    counts = sorted({int(np.searchsorted(shares, share, "right")) - 1 for share in _SHARES})
+    mixes = [Mix(frozenset(p.name for p in products[:n]), float(shares[n])) for n in counts]
+    if _is_safe(errors, limit):
+        return [Mix(), *mixes]
+    while len(mixes) > 1 and not _is_safe(_errors(file := mixes[0].write(graph), cases), limit):
+        file.with_name(weights_file(file.name)).unlink()
+        del mixes[0]
+    return mixes
 
 
 def _errors(graph: Path, cases: Sequence[Case]) -> list[float]:

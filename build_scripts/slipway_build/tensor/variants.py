@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from slipway_build.recipe import Recipe
 from slipway_build.tasks import Choice, Limits, Variant
 from slipway_build.tensor import interface, precisions, range_guard, samples
 from slipway_build.tensor.origins import Origin
-from slipway_build.tensor.precisions import Graph
+from slipway_build.tensor.precisions import Mix
 from slipway_build.tensor.samples import Sample
 
 _CALIBRATION_SAMPLES = 48
@@ -35,7 +35,7 @@ class Exporter:
     model: ir.Model | str
     signature: Signature
     limits: Limits
-    stream_width: int
+    is_heavy: bool
     calibration: Sequence[Sample]
     # The gate's.
     limit: float
@@ -46,16 +46,15 @@ class Exporter:
             raise SlipwayError("without --samples only f32 is tried")
         is_paddle = ENGINES[choice.engine].reads == "paddle"
         plain = self._program if is_paddle else self._f32
-        graphs = [Graph(self._int8 if choice.precision == "int8" else plain)]
+        graph = self._int8 if choice.precision == "int8" else plain
+        if self.recipe.is_split and choice.engine == "onnxruntime":
+            graph = range_guard.write(graph, self.signature)
+        # Paddle's one predictor has every core already.
+        gains_from_width = self.is_heavy and not is_paddle
+        own, f32, limits = {GRAPH: graph.name}, {GRAPH: plain.name}, {GRAPH: self.limits}
+        variant = Variant(own, f32, [], limits, gains_from_width)
         if choice == Choice("openvino", "bf16") and self.calibration:
-            graphs = self._bf16()
-        variant = None
-        for file, detail in reversed(graphs):
-            if self.recipe.is_split and choice.engine == "onnxruntime":
-                file = range_guard.write(file, self.signature)
-            own, f32, limits = {GRAPH: file.name}, {GRAPH: plain.name}, {GRAPH: self.limits}
-            variant = Variant(own, f32, [], limits, self.stream_width, detail, safer=variant)
-        assert variant
+            return _mixed(variant, plain, self._bf16())
         return variant
 
     @cached_property
@@ -76,7 +75,7 @@ class Exporter:
             save(self.model, self.folder / "model.onnx")
         return self.folder / "model.onnx"
 
-    def _bf16(self) -> list[Graph]:
+    def _bf16(self) -> list[Mix]:
         with step("Calibrating bf16"):
             cases = [(inputs, self.origin.run(inputs)) for _, inputs in self._spread]
             return worker.call(precisions.fit_bf16, self._f32, cases, self.limit)
@@ -94,3 +93,13 @@ class Exporter:
     @property
     def _spread(self) -> list[Sample]:
         return samples.spread(self.calibration, _CALIBRATION_SAMPLES)
+
+
+def _mixed(plain: Variant, graph: Path, mixes: Sequence[Mix]) -> Variant:
+    mix, *safer = mixes
+    return replace(
+        plain,
+        graphs={GRAPH: worker.call(mix.write, graph).name},
+        detail="" if mix.exact is None else f"({mix.share:.0%} in fp32)",
+        safer=(lambda: _mixed(plain, graph, safer)) if safer else None,
+    )
