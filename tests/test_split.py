@@ -85,6 +85,12 @@ def test_parts_follow_their_model(build, sources, tmp_path, capsys):
     assert folders(root) == ["embed"]
 
 
+@pytest.mark.skipif("int8" not in engines.get("onnxruntime").precisions(None), reason="no int8")
+def test_two_graphs_that_share_weights_are_two_whole_models(build, sources, tmp_path):
+    build(sources["embed"], "--repo", tmp_path, *SPLIT, "--precision", "int8")
+    assert folders(tmp_path) == ["embed", "embed.encoder.v1", "embed.exact_encoder.v1"]
+
+
 def test_a_failed_publish_leaves_no_part(repository, tmp_path, monkeypatch):
     built = shutil.copytree(repository / "embed-split" / "1", tmp_path / "built")
     shutil.copytree(repository / "embed-split.encoder.v1" / "1", built / "encoder")

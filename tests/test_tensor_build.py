@@ -1,6 +1,7 @@
 """Building a `tensor` model: ranges, samples, the cache, and bad sources."""
 
 import os
+import shutil
 import subprocess
 from contextlib import closing
 
@@ -41,6 +42,7 @@ def settings(source, samples=None, **shapes):
         "q, scale, offset = DynamicQuantizeLinear(x) y = DequantizeLinear(q, scale, offset)",
         "n = Shape<end=1>(x) f = Cast<to=1>(n) y = Add(x, f)",
         "n = Size(x) many = Greater(n, hundred) z = Neg(x) y = Where(many, z, x)",
+        "low = ReduceMin<keepdims=0>(x, last) ok = Greater(low, floor) y = Compress<axis=0>(x, ok)",
         "y = Transpose(x)",
         "y = Squeeze(x)",
         "y = Sub(x, x)",
@@ -48,7 +50,14 @@ def settings(source, samples=None, **shapes):
 )
 def test_batching_is_off_unless_rows_are_shown_to_be_independent(tmp_path, body):
     text = f"(float[N,8] x) => (float[] y) {{ {body} }}"
-    graph = write(tmp_path / "m.onnx", text, zero=np.array(0), hundred=np.array(100))
+    graph = write(
+        tmp_path / "m.onnx",
+        text,
+        zero=np.array(0),
+        hundred=np.array(100),
+        last=np.array([1]),
+        floor=np.float32(-99),
+    )
     assert not settings(graph, **ROWS)["batched"]
 
 
@@ -83,7 +92,7 @@ def test_a_stack_of_samples_is_cut_for_a_fixed_batch(tmp_path):
     [
         (lambda at: np.save(at, normal(2, 4, 8, 8)), r"\[2, 4, 8, 8\]; the model takes \[\?, 3,"),
         (lambda at: np.save(at, np.ones((3, 8, 8), np.uint8)), "uint8; the model takes float32"),
-        (lambda at: np.save(at, np.full((3, 8, 8), np.nan)), "gives NaN for s.npy"),
+        (lambda at: np.save(at, np.full((3, 8, 8), np.nan)), "a NaN in s.npy"),
         (lambda at: np.save(at, np.zeros((0, 3, 8, 8))), r"has shape \[0, 3, 8, 8\]"),
         (lambda at: np.save(at, np.array([{}])), "Cannot read"),
         (lambda at: at.write_text("1,2,3"), "Cannot read"),
@@ -291,3 +300,49 @@ def test_bf16_keeps_in_fp32_the_product_that_it_would_spoil(build, tmp_path):
     products = [node.output[0] for node in nodes if node.op_type == "MatMul"]
     assert [name for name in products if not name.endswith(".bfloat16")] == ["far"]
     assert built.candidates[-1].detail == "(4% in fp32)"
+
+
+def test_a_model_of_over_2_gb(build, tmp_path):
+    rows, text = 2_200_000, "(int64[2] ids) => (float[2,256] y) { y = Gather(table, ids) }"
+    graph = write(tmp_path / "m.onnx", text, table=(4, 256))
+    table = np.memmap(data_of(graph), np.float32, "w+", shape=(rows, 256))  # a sparse file
+    table[-1] = np.arange(256)
+    table.flush()
+
+    def lengthen(model):
+        (tensor,) = model.graph.initializer
+        tensor.dims[0] = rows
+        next(e for e in tensor.external_data if e.key == "length").value = str(table.nbytes)
+
+    edited(lengthen)(graph)
+    build(graph, "--repo", tmp_path / "models", *QUICK)
+    with launcher.serve(tmp_path / "models") as server, Client(server.address) as client:
+        found = client.infer("m", {"ids": [rows - 1, 0]})["y"]
+    shutil.rmtree(tmp_path / "models")
+    np.testing.assert_array_equal(found, [np.arange(256), np.zeros(256)])
+
+
+def test_a_hash_that_overflows_32_bits_is_kept_from_openvino(build, tmp_path):
+    text = """(int64[N,2] x) => (float[N,2,4] y) {
+        h = Mul(x, prime) slot = Mod(h, slots) y = Gather(table, slot) }"""
+    numbers = {"prime": np.array(1_000_003), "slots": np.array(97)}
+    graph = write(tmp_path / "m.onnx", text, table=(97, 4), **numbers)
+    with pytest.raises(SlipwayError, match=r"openvino f32: .*past 32 bits"):
+        build(graph, "--repo", tmp_path / "m", "--shape", "x=1x2", "--engine", "openvino")
+
+
+@pytest.mark.skipif("int8" not in engines.get("onnxruntime").precisions(None), reason="no int8")
+def test_int8_takes_an_old_opset_and_needs_a_product(build, tmp_path):
+    np.save(tmp_path / "s.npy", normal(40, 32).clip(-1, 1))
+    options = ["--repo", tmp_path / "models", "--samples", tmp_path / "s.npy", "--tolerance", 0.5]
+    options += ["--precision", "int8", "--engine", "onnxruntime"]
+    text = "(float[1,32] x) => (float[1,32] y) { y = MatMul(x, w) }"
+    build(write(tmp_path / "old.onnx", text, 11, w=(32, 32)), *options)
+    assert Manifest.read(Repository(tmp_path / "models").require("old")).served_verdict.error > 1e-3
+    with pytest.raises(SlipwayError, match="no fp32 products to quantise"):
+        build(write(tmp_path / "none.onnx", text.replace("MatMul(x, w)", "Tanh(x)")), *options)
+
+
+def test_a_missing_onnx_file_is_not_looked_for_on_the_hub(build, tmp_path):
+    with pytest.raises(SlipwayError, match=r"models/typo\.onnx does not exist"):
+        build("models/typo.onnx", "--repo", tmp_path / "models")

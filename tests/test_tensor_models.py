@@ -13,7 +13,7 @@ from PIL import Image
 import paddle_models
 from harness import QUICK, refusal, slipway, snapshot
 from onnx_graphs import answers, assert_same, normal, write
-from slipway import Client, InvalidRequest
+from slipway import Client, InvalidRequest, SlipwayError
 from slipway_backend import engines
 from slipway_backend.manifest import Manifest
 from slipway_build import launcher, triton_config
@@ -53,14 +53,20 @@ GRAPHS = {
         {"a": np.array([3, -5, 2**31 - 1])},
         True,
     ),
+    "even-sizes": (
+        "(float[T] x) => (float[?,2] y) { y = Reshape(x, pairs) }",
+        ["x=2:4:8"],
+        {"x": normal(6)},
+        False,
+    ),
     "logarithm": (
-        "(double[N,8] x) => (double[N,8] y) { y = Log(x) }",
+        "(double[N,8] x) => (double[N,8] file) { file = Log(x) }",
         ["x=1x8:4x8:8x8"],
         {"x": np.full((2, 8), 1e-300)},
         True,
     ),
 }
-WEIGHTS = {"w": (8, 8), "first": np.array(0), "axis0": np.array([0])}
+WEIGHTS = {"w": (8, 8), "first": np.array(0), "axis0": np.array([0]), "pairs": np.array([-1, 2])}
 PADDLE = {"conv": [], "old": [], "pair": ["ids=1x2:2x6:4x12", "features=1x4:2x4:4x4"]}
 
 
@@ -233,3 +239,16 @@ def test_a_moved_model_needs_neither_its_source_nor_its_name(tmp_path, build):
         file.unlink()
     with launcher.serve(tmp_path / "second") as server, Client(server.address) as client:
         assert_same(client.infer("renamed", inputs), wanted)
+
+
+def test_the_infer_command_with_awkward_outputs(address, tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(-1.0, 7)[np.newaxis])
+    options = ["--json", "-o", tmp_path / "out.npz", "--address", address]
+    printed = slipway("infer", "logarithm", tmp_path / "x.npy", *options).stdout
+    assert printed.startswith('{"file": [[null, null, 0.0, ')
+    assert np.load(tmp_path / "out.npz")["file"][0, 1] == -np.inf
+
+
+def test_a_size_that_the_graph_cannot_take_is_named(client):
+    with pytest.raises(SlipwayError, match=r"failed on x \[5\]. It may take only some"):
+        client.infer("even-sizes", {"x": normal(5)})

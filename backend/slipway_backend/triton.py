@@ -157,11 +157,12 @@ def _triton_error(error: BaseException) -> Any:
         return pb_utils.TritonError(str(error), codes.INVALID_ARG)
     if isinstance(error, Overloaded):
         return pb_utils.TritonError(str(error), codes.UNAVAILABLE)
-    if isinstance(error, SlipwayError):
-        return pb_utils.TritonError(str(error), codes.INTERNAL)
     # A library's message may hold the server's paths, so it goes to the log alone.
-    pb_utils.Logger.log_error("".join(traceback.format_exception(error)))
-    message = f"The model failed with {type(error).__name__}; the server's log has the details."
+    is_ours = isinstance(error, SlipwayError)
+    if error.__cause__ or not is_ours:
+        pb_utils.Logger.log_error("".join(traceback.format_exception(error)))
+    vague = f"The model failed with {type(error).__name__}; the server's log has the details."
+    message = str(error) if is_ours else vague
     return pb_utils.TritonError(message, codes.INTERNAL)
 
 

@@ -15,9 +15,9 @@ from slipway_backend.plan_origin import origin_file
 from slipway_build import worker, workspace
 from slipway_build.gpu import plans
 from slipway_build.graphs import half
-from slipway_build.graphs.files import weights_file
 from slipway_build.recipe import DEFAULT_QUEUE_REQUESTS, Recipe
 from slipway_build.tasks import Choice, Limits, Variant
+from slipway_build.tensor.files import read_onnx
 
 _MOST_COPIED_BYTES = 1 << 30
 
@@ -43,8 +43,8 @@ class Lowering:
                 graph = self._plan(graph, choice, limits)
             graphs[role] = graph.name
         is_fused_on_cpu = self.recipe.gpu is None and not native
-        data = (self.folder / weights_file(file) for file in graphs.values())
-        is_small = sum(file.stat().st_size for file in data if file.exists()) <= _MOST_COPIED_BYTES
+        weights = (w for file in variant.graphs.values() for w in _weights(self.folder / file))
+        is_small = sum(file.stat().st_size for file in weights) <= _MOST_COPIED_BYTES
         return Deployment(
             task=self.task,
             engine=choice.engine,
@@ -59,23 +59,22 @@ class Lowering:
         )
 
     def collect(self, deployment: Deployment, assets: list[str], built: Path) -> Deployment:
-        """Move the winner's files to `built`. A graph that Triton runs gets the usual name."""
-        places = {file: built / file for file in assets}
+        """Link the winner's files into `built`. A graph that Triton runs gets the usual name."""
+        places = {built / file: self.folder / file for file in assets}
         graphs = dict(deployment.graphs)
         for role, file in [*deployment.graphs.items(), *deployment.f32_graphs.items()]:
-            target = built / file
+            graph, target = self.folder / file, built / file
             if native := deployment.native and engines.ENGINES[deployment.engine].native:
                 graphs[role] = native[1]
                 target = built / (role if deployment.has_front else "") / native[1]
-            places[file] = target
-            places[origin_file(file)] = target.with_name(origin_file(target.name))
-            # These keep their names, which the graph holds or implies.
-            for weights in (weights_file(file), Path(file).with_suffix(WEIGHTS_SUFFIX).name):
-                places[weights] = target.with_name(weights)
-        for file, target in places.items():
-            if (self.folder / file).exists():
-                target.parent.mkdir(exist_ok=True)
-                (self.folder / file).rename(target)
+            places[target] = graph
+            if graph.suffix == ".plan":
+                places[Path(origin_file(str(target)))] = Path(origin_file(str(graph)))
+            else:
+                places |= {target.with_name(weights.name): weights for weights in _weights(graph)}
+        for target, origin in places.items():
+            target.parent.mkdir(exist_ok=True)
+            target.hardlink_to(origin)
         return deployment.model_copy(update={"graphs": graphs})
 
     def _in_precision(self, graph: Path, choice: Choice) -> Path:
@@ -113,6 +112,13 @@ class Lowering:
             takes_zeros=limits.takes_zeros,
             queue_requests=self.recipe.queue_requests or DEFAULT_QUEUE_REQUESTS,
         )
+
+
+def _weights(graph: Path) -> list[Path]:
+    """The files that it reads. An int8 graph shares one with the graph that it was made from."""
+    if graph.suffix == ".onnx":
+        return read_onnx(graph).data
+    return list(filter(Path.exists, [graph.with_suffix(WEIGHTS_SUFFIX)]))
 
 
 def _onnxruntime_specs(graph: Path, gpu: int | None) -> Specs:

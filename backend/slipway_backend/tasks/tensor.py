@@ -4,7 +4,7 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from slipway.errors import Overloaded
+from slipway.errors import InvalidRequest, Overloaded, SlipwayError
 from slipway.signature import Signature
 from slipway.wire import DTYPES, MAX_TENSOR_BYTES, QUEUE_FULL, Request, Tensors
 from slipway_backend import rows
@@ -62,7 +62,16 @@ class TensorTask:
         return job.answer
 
     def _run(self, inputs: Tensors, wide: bool) -> Tensors:
-        outputs = (self._wide if wide and self._wide else self._runner).run(inputs)
+        try:
+            outputs = (self._wide if wide and self._wide else self._runner).run(inputs)
+        except InvalidRequest:
+            raise
+        except Exception as error:
+            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
+            raise SlipwayError(
+                f"The model's graph failed on {shapes}. It may take only some values, or only some "
+                "sizes in its range, such as multiples of 32. The server's log has the details."
+            ) from error
         return {spec.name: np.atleast_1d(outputs[spec.name]) for spec in self._signature.outputs}
 
     def _warm_up(self, streams: int) -> None:

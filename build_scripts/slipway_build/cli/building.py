@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from slipway.errors import SlipwayError
+from slipway.shapes import ShapeRange
 from slipway_build.cli import options
 
 if TYPE_CHECKING:
@@ -21,7 +22,10 @@ def _by_input(_: click.Context, __: click.Parameter, flags: list[str]) -> dict[s
         name, _equals, span = flag.rpartition("=")
         if not name or name in shapes:
             raise click.BadParameter(f"{flag!r}: give each input once, as INPUT=MIN:OPT:MAX.")
-        shapes[name] = span
+        try:
+            shapes[name] = str(ShapeRange.parse(span))
+        except ValueError as error:
+            raise SlipwayError(f"--shape {flag}: {error}.") from None
     return shapes or None
 
 
@@ -86,7 +90,7 @@ def _recipe_for(
     from slipway_build.recipe import Recipe, check_name
     from slipway_build.source import is_path, recipe_path
 
-    is_local = is_path(source) or Path(source).exists()
+    is_local = is_path(source) or Path(source).exists() or source.endswith(".onnx")
     last_part = Path(source).resolve().name if is_local else source.rpartition("/")[2]
     if Path(source).is_file():
         file = Path(source).absolute()

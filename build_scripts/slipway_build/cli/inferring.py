@@ -1,5 +1,6 @@
 """`slipway infer`."""
 
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -42,10 +43,16 @@ def infer(
             return
         outputs = client.infer(name, _read(files, signature))
     if output:
-        with output.open("wb") as stream:
-            np.savez(stream, **outputs)
+        # Not np.savez, which would take an output named "file" for its own argument.
+        with zipfile.ZipFile(output, "w") as archive:
+            for key, array in outputs.items():
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
     if as_json:
-        options.print_json({key: array.tolist() for key, array in outputs.items()})
+        # JSON has no NaN or infinity, so those become null.
+        options.print_json(
+            {k: np.where(np.isfinite(a), a, np.array(None)).tolist() for k, a in outputs.items()}
+        )
         return
     for key, array in outputs.items():
         values = np.array2string(array.ravel(), precision=4, threshold=_PREVIEW_VALUES)

@@ -1,6 +1,6 @@
 """Gives a source's ONNX graph the inputs and outputs that its signature promises."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -8,26 +8,7 @@ from onnx_ir.passes import common as passes
 
 from slipway.signature import Signature
 from slipway.wire import Tensors, TensorSpec
-from slipway_build.graphs.half import LAYOUT
 from slipway_build.tensor.ranges import axes
-
-
-def index_limits(model: ir.Model) -> dict[str, int]:
-    """For each integer input that is looked up as it is, the length of the shortest such table."""
-
-    def lengths(value: ir.Value) -> Iterator[int]:
-        for node, place in value.uses():
-            first = node.inputs[0]
-            table = None if first is None else ir.convenience.get_const_tensor(first)
-            if node.op_type == "Gather" and place == 1 and table is not None:
-                yield table.shape.numpy()[node.attributes.get_int("axis", 0)]
-            is_wide = node.attributes.get_int("to") in (ir.DataType.INT32, ir.DataType.INT64)
-            if place == 0 and (node.op_type in LAYOUT or (node.op_type == "Cast" and is_wide)):
-                yield from lengths(node.outputs[0])
-
-    integers = (v for v in model.graph.inputs if v.dtype is not None and v.dtype.is_integer())
-    found = {str(value.name): min(lengths(value), default=0) for value in integers}
-    return {name: length for name, length in found.items() if length}
 
 
 def output_specs(

@@ -52,11 +52,15 @@ class MadeUp:
             return (draw(shape, np.float32) + (0.1 if self.cautious else 0)).astype(dtype)
         if limit := self.index_limits.get(name, dtype == np.uint8 and 256):
             return random.integers(min(limit, np.iinfo(dtype).max + 1), size=shape, dtype=dtype)
-        if dtype.kind != "b" and not self.cautious and "mask" not in name.lower():
+        if dtype.kind != "b" and not self.cautious and not is_mask(name):
             return random.integers(1, _SMALL_INTEGERS, shape, dtype)
         flags = random.random(shape) < 0.75
         flags[..., 0] |= shape[-1] > 1  # no mask hides a whole row
         return flags.astype(dtype)
+
+
+def is_mask(name: str) -> bool:
+    return "mask" in name.lower()
 
 
 def has_nan(tensors: Tensors) -> bool:

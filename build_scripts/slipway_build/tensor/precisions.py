@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
+from slipway.errors import SlipwayError
 from slipway.wire import Tensors
 from slipway_backend import engines
 from slipway_backend.cores import Threads
@@ -23,6 +25,7 @@ _MARGIN = 3
 # Shares of the products' work to keep in fp32. Past the last, little speed is left to gain.
 _SHARES = (0.01, 0.03, 0.06, 0.1, 0.15, 0.22, 0.3)
 _SENSITIVE_SAMPLES = 3
+_PER_CHANNEL_OPSET = 13
 
 
 class Mix(NamedTuple):
@@ -100,13 +103,18 @@ def write_int8(graph: Path, target: Path, inputs: Sequence[Tensors], on_gpu: boo
     signed, unsigned = quantization.QuantType.QInt8, quantization.QuantType.QUInt8
     # TensorRT takes only symmetric int8 and float biases. VNNI wants unsigned activations.
     options = {"ActivationSymmetric": on_gpu, "QuantizeBias": not on_gpu}
-    products = ["Conv", "Gemm", "MatMul"]
+    products, model = ["Conv", "Gemm", "MatMul"], ir.load(graph)
+    has_weights = any(
+        value.dtype == ir.DataType.FLOAT for value in model.graph.initializers.values()
+    )
+    if not has_weights or not any(node.op_type in products for node in model.graph):
+        raise SlipwayError("it has no fp32 products to quantise")
     quantization.quantize_static(
         graph,
         target,
         Reader(),
         op_types_to_quantize=products,
-        per_channel=True,
+        per_channel=model.opset_imports.get("", 0) >= _PER_CHANNEL_OPSET,
         activation_type=signed if on_gpu else unsigned,
         weight_type=signed,
         use_external_data_format=True,

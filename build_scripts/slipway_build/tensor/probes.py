@@ -30,6 +30,8 @@ class Prober:
     survey: Survey
 
     def probe(self, label: str, inputs: Tensors, remedy: str = "") -> Probe:
+        if making.has_nan(inputs):
+            raise SlipwayError(f"There is a NaN in {label}. Leave that sample out.")
         try:
             outputs = self.origin.run(inputs)
         except SlipwayError as error:
@@ -73,13 +75,15 @@ class Prober:
     def large_integers(self, base: Probe) -> list[Probe]:
         """Some engines compute integers in 32 bits, or as floats, which small values would hide."""
         inputs, (outputs, _) = base.arguments["inputs"], base.expected
+        gives_integers = any(array.dtype.kind != "f" for array in outputs.values())
+        exposed = inputs.keys() if gives_integers else self.survey.computed_integers
         large = {
             name: array + array.dtype.type(_LARGE[array.itemsize])
             for name, array in inputs.items()
             if array.dtype.kind in "iu" and array.itemsize in _LARGE
-            if name not in self.survey.index_limits
+            if name in exposed and name not in self.survey.index_limits and not making.is_mask(name)
         }
-        if large and any(array.dtype.kind != "f" for array in outputs.values()):
+        if large:
             # Not where the values are sizes, and would ask the source for all the memory there is.
             doubled = {name: inputs[name] * 2 + 1 for name in large}
             with suppress(SlipwayError):

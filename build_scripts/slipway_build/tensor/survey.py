@@ -8,7 +8,7 @@ import onnx_ir as ir
 from slipway.errors import SlipwayError
 from slipway.shapes import Profile
 from slipway_build.recipe import Recipe
-from slipway_build.tensor import behaviour, interface, making, ranges, samples
+from slipway_build.tensor import analysis, behaviour, making, ranges, samples
 from slipway_build.tensor.behaviour import Make
 from slipway_build.tensor.origins import Origin
 from slipway_build.tensor.samples import Sample
@@ -30,6 +30,10 @@ class Survey:
     def batched(self) -> bool:
         return self.why_not_batched is None
 
+    @property
+    def computed_integers(self) -> set[str]:
+        return set() if isinstance(self.model, str) else analysis.computed_integers(self.model)
+
 
 def survey(origin: Origin, recipe: Recipe, needs_onnx: bool) -> Survey:
     if not origin.inputs:
@@ -46,11 +50,13 @@ def survey(origin: Origin, recipe: Recipe, needs_onnx: bool) -> Survey:
         if not origin.paddle:
             raise
         model = str(error)  # Paddle itself can still serve it
-    limits = {} if isinstance(model, str) else interface.index_limits(model)
+    limits = {} if isinstance(model, str) else analysis.index_limits(model)
     made_up = behaviour.made_up(origin, limits, making.shapes_at(batches or plain, "min"))
 
     reason: str | None = "axis 0 is not a batch of 1 to several rows in every input"
-    if batches and all(len({len(a) for a in sample.inputs.values()}) == 1 for sample in given):
+    if batches and not isinstance(model, str) and (operator := analysis.sized_by_values(model)):
+        reason = f"its {operator} could drop rows, for values that no test would meet"
+    elif batches and all(len({len(a) for a in sample.inputs.values()}) == 1 for sample in given):
         in_rows = samples.load(samples.into_rows(given), inputs) if given else []
         reason = behaviour.why_rows_depend(
             origin, batches, _makers(origin, in_rows, made_up, batches)
