@@ -32,10 +32,10 @@ class NativeGraph(Record):
     # TensorRT's optimisation profiles. For another engine, the shapes to warm up on.
     profiles: list[dict[str, ShapeRange]]
     # How many rows Triton may batch, along axis 0; 0 for no batching.
-    max_rows: int = 0
+    max_rows: int
     # Whether zeros are valid inputs, which a warm-up can then use.
-    takes_zeros: bool = True
-    queue_requests: int = 128
+    takes_zeros: bool
+    queue_requests: int
 
 
 class Deployment(Record):

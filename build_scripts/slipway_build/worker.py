@@ -22,10 +22,6 @@ _TIMEOUT_SECONDS = 4 * 3600
 _MESSAGE_CHARACTERS = 600
 
 
-class Crashed(SlipwayError):
-    """The child process is gone."""
-
-
 @contextmanager
 def hosting(make: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
     """What `make` returns, with its methods called there. Any failure is a `SlipwayError`."""
@@ -50,12 +46,12 @@ class _Remote:
         try:
             self._channel.send((kind, content))
             if not self._channel.poll(_TIMEOUT_SECONDS):
-                raise Crashed(f"its process did not finish in {_TIMEOUT_SECONDS} s")
+                raise SlipwayError(f"its process did not finish in {_TIMEOUT_SECONDS} s")
             result, error = self._channel.recv()
         except (EOFError, OSError):
             ended = processes.describe_exit(self._process.wait())
             last_words = self._log.read_text(errors="replace").strip().splitlines()[-1:]
-            raise Crashed(": ".join([f"its process {ended}", *last_words])) from None
+            raise SlipwayError(": ".join([f"its process {ended}", *last_words])) from None
         if error:
             raise error
         return result

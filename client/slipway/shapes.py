@@ -29,6 +29,11 @@ class ShapeRange:
             raise ValueError("each axis must have 1 <= MIN <= OPT <= MAX")
         return cls(*shapes)
 
+    @property
+    def axes(self) -> list[tuple[int, int, int]]:
+        """Each axis's smallest, usual and largest size."""
+        return list(zip(self.min, self.opt, self.max, strict=True))
+
     def holds(self, shape: Sequence[int]) -> bool:
         return len(shape) == len(self.min) and all(
             low <= size <= high for low, size, high in zip(self.min, shape, self.max, strict=True)

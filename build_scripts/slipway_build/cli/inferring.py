@@ -1,6 +1,5 @@
 """`slipway infer`."""
 
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -34,6 +33,8 @@ def infer(
 
     With no FILE, show what the model takes and gives.
     """
+    import zipfile
+
     import numpy as np
 
     with connect() as client:

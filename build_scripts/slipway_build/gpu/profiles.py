@@ -54,15 +54,11 @@ def _size(shape: Shape) -> int:
     return math.prod(max(size, 1) for size in shape)
 
 
-def _axes(limits: ShapeRange) -> list[tuple[int, int, int]]:
-    return list(zip(limits.min, limits.opt, limits.max, strict=True))
-
-
 def _fewest_rows(profile: Profile) -> Shapes:
     """The usual shapes at the smallest batch. An axis with the batch's range may be tied to it."""
-    batch = {axis for limits in profile.values() for axis in _axes(limits)[:1]}
+    batch = {axis for limits in profile.values() for axis in limits.axes[:1]}
     return {
-        name: tuple(axis[0] if axis in batch else axis[1] for axis in _axes(limits))
+        name: tuple(axis[0] if axis in batch else axis[1] for axis in limits.axes)
         for name, limits in profile.items()
     }
 
@@ -78,7 +74,7 @@ def _halfway(profile: Profile, start: Shapes, end: Shapes) -> Shapes:
             (last - first) // math.gcd(usual - low, high - usual)
             for name, limits in profile.items()
             for first, last, (low, usual, high) in zip(
-                start[name], end[name], _axes(limits), strict=True
+                start[name], end[name], limits.axes, strict=True
             )
             if first != last
         )

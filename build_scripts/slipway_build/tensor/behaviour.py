@@ -13,7 +13,6 @@ from slipway_backend import rows
 from slipway_build.tensor import comparing
 from slipway_build.tensor.making import MadeUp, Shapes, has_nan, shapes_at, with_rows
 from slipway_build.tensor.origins import Origin
-from slipway_build.tensor.ranges import axes
 
 Make = Callable[[Shapes, int], Tensors]
 Axis = tuple[str, int]
@@ -78,7 +77,7 @@ def tied_axes(origin: Origin, ranges: Profile, make: Make, batched: bool) -> lis
     """Groups of axes that the source takes only at one size. Their names do not tell."""
     alike: dict[tuple[int, ...], list[Axis]] = defaultdict(list)
     for name, span in ranges.items():
-        for axis, sizes in enumerate(axes(span)):
+        for axis, sizes in enumerate(span.axes):
             if sizes[0] < sizes[2] and not (batched and axis == 0):
                 # A size of 1 comes last, since it would broadcast.
                 alike[tuple(sorted(set(sizes), key=lambda n: (n == 1, n)))].append((name, axis))

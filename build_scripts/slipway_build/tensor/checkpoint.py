@@ -24,7 +24,6 @@ from slipway_build.tasks import Choice, Evidence, Limits, Samples, Variant, Work
 from slipway_build.tensor import behaviour, comparing, interface, making, samples
 from slipway_build.tensor.origins import OnnxOrigin, Origin, PaddleOrigin
 from slipway_build.tensor.probes import Prober
-from slipway_build.tensor.ranges import axes
 from slipway_build.tensor.samples import Sample
 from slipway_build.tensor.survey import survey
 from slipway_build.tensor.variants import Exporter
@@ -86,7 +85,7 @@ class TensorCheckpoint:
         tied = behaviour.tied_axes(self._origin, found.ranges, self._make, found.batched)
         inputs = (
             TensorSpec(
-                name, datatype, tuple(a if a == b else -1 for a, _, b in axes(found.ranges[name]))
+                name, datatype, tuple(a if a == b else -1 for a, _, b in found.ranges[name].axes)
             )
             for name, datatype, _ in self._origin.inputs
         )

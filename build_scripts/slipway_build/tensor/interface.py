@@ -8,7 +8,6 @@ from onnx_ir.passes import common as passes
 
 from slipway.signature import Signature
 from slipway.wire import Tensors, TensorSpec
-from slipway_build.tensor.ranges import axes
 
 
 def output_specs(
@@ -50,7 +49,7 @@ def conform(model: ir.Model, signature: Signature) -> None:
         # Engines take axes of one name to be equal.
         value.shape = ir.Shape(
             low if low == high else tied.get((str(value.name), axis), f"input_{number}_{axis}")
-            for axis, (low, _, high) in enumerate(axes(span))
+            for axis, (low, _, high) in enumerate(span.axes)
         )
         if is_scalar:
             reshape_input(graph, value, constant(graph, []), list(value.uses()))

@@ -20,10 +20,6 @@ _MOST_BATCH_BYTES = 32 << 20
 Sizes = tuple[int, int, int]
 
 
-def axes(span: ShapeRange) -> list[Sizes]:
-    return list(zip(span.min, span.opt, span.max, strict=True))
-
-
 def from_axes(sizes: Sequence[Sizes]) -> ShapeRange:
     return ShapeRange(*map(tuple, zip(*sizes, strict=True)))
 
@@ -41,7 +37,7 @@ def stated(origin: Origin, written: Mapping[str, str]) -> dict[str, ShapeRange]:
     named: dict[str, Sizes] = {}
     for name, span in ranges.items():
         _check_fits(by_name[name], span, "--shape" if name in written else "inference.yml")
-        for dim, sizes in zip(by_name[name].wire_dims or (), axes(span), strict=False):
+        for dim, sizes in zip(by_name[name].wire_dims or (), span.axes, strict=False):
             if isinstance(dim, str) and dim.isidentifier():
                 named.setdefault(dim, sizes)
     for declared in origin.inputs:
@@ -74,13 +70,13 @@ def check_size(inputs: Sequence[Declared], ranges: Profile) -> None:
 
 def as_batches(inputs: Sequence[Declared], ranges: Profile, known: Profile) -> Profile | None:
     """The ranges if axis 0 were a batch, or None if it cannot be one."""
-    firsts = {axes(span)[0] for span in known.values()}
+    firsts = {span.axes[0] for span in known.values()}
     is_dynamic = all(not i.wire_dims or isinstance(i.wire_dims[0], str) for i in inputs)
     if not is_dynamic or len(firsts) > 1:
         return None
 
     def with_rows(rows: Sizes) -> Profile:
-        return {name: from_axes([rows, *axes(span)[1:]]) for name, span in ranges.items()}
+        return {name: from_axes([rows, *span.axes[1:]]) for name, span in ranges.items()}
 
     if firsts:
         rows = firsts.pop()
@@ -121,7 +117,7 @@ def _check_fits(declared: Declared, span: ShapeRange, origin: str) -> None:
         len(dims) == len(span.min)
         and all(
             isinstance(dim, str) or sizes == (dim, dim, dim)
-            for dim, sizes in zip(dims, axes(span), strict=True)
+            for dim, sizes in zip(dims, span.axes, strict=True)
         )
     ):
         raise SlipwayError(

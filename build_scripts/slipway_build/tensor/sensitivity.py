@@ -33,10 +33,10 @@ class Product(NamedTuple):
 
 def measure(graph: Path, names: Sequence[str], samples: Sequence[Tensors]) -> list[Product]:
     """One run for each product and sample, of a graph whose inputs turn each rounding on."""
-    model = ir.load(graph)
-    outputs = [str(value.name) for value in model.graph.outputs]
     if not names:
         return []
+    model = ir.load(graph)
+    outputs = [str(value.name) for value in model.graph.outputs]
     nodes = {str(node.outputs[0].name): node for node in model.graph if node.outputs}
     kinds = {name: nodes[name].op_type for name in names if name in nodes}
     weights = {name: _instrument(model.graph, nodes[name], name) for name in kinds}
