@@ -8,7 +8,7 @@ from sentence_transformers.sentence_transformer import modules
 import checkpoints
 import onnx_graphs
 from harness import QUICK
-from slipway import Client
+from slipway import Client, wire
 from slipway_build import launcher
 from slipway_build.cli import slipway as cli
 
@@ -41,6 +41,8 @@ def sources(tmp_path_factory):
         ),
         "rerank": checkpoints.ranker(folder / "rerank"),
         "classify": checkpoints.classifier(folder / "classify", "distilbert"),
+        "decide": checkpoints.extractor(folder / "decide"),
+        "nli": checkpoints.nli(folder / "nli"),
         "tensor": onnx_graphs.words(folder / "tensor.onnx"),
         "tags": checkpoints.classifier(
             folder / "tags", "roberta", "abcde", problem_type="multi_label_classification"
@@ -50,15 +52,19 @@ def sources(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def repository(tmp_path_factory, sources, build):
-    """Each task's model under the task's name, and as TASK-split; and the multi-label `tags`.
+    """Each task's model under the task's name, and as TASK-split; and `tags` and `nli`.
 
     Not to be changed.
     """
     root = tmp_path_factory.mktemp("built") / "models"
     for name, source in sources.items():
         options = [source, "--repo", root, *QUICK, *(onnx_graphs.WORDS_SHAPE * (name == "tensor"))]
-        build(*options, "--engine", "openvino" if name in ("embed", "tags") else "onnxruntime")
-        if name != "tags":
+        build(
+            *options,
+            "--engine",
+            "openvino" if name in ("embed", "tags", "decide") else "onnxruntime",
+        )
+        if name in wire.CONTRACTS:
             build(*options, "--name", f"{name}-split", "--layout", "split")
     return root
 

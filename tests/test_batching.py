@@ -20,7 +20,7 @@ from slipway_backend.text.batcher import OUTPUT, Batcher
 from slipway_backend.text.packing import Layout, tile_tensors
 from slipway_backend.text.routing import needs_exact_graph
 from slipway_backend.text.scheduler import EXACT_GRAPH, MAIN_GRAPH, Job, Scheduler
-from slipway_backend.text.tokenizing import TOKENIZER_FILE, Item, Tokenizer, TokenizerSettings
+from slipway_backend.text.tokenizing import Item, Tokenizer, TokenizerSettings
 from slipway_build.text.tile_shapes import tile_profiles
 
 LAYOUT = Layout(packed=True, pad_id=0, max_width=300)
@@ -29,19 +29,20 @@ LAYOUT = Layout(packed=True, pad_id=0, max_width=300)
 def job(lengths, token=1, cancelled=lambda: False):
     items = [Item([token] * length, [0] * length) for length in lengths]
     graphs = [EXACT_GRAPH if length < 16 else MAIN_GRAPH for length in lengths]
-    return Job(items, graphs, np.zeros((len(items), 1), np.float32), cancelled)
+    return Job(
+        items, graphs, np.zeros((len(items), 1), np.float32), lambda rows: {"rows": rows}, cancelled
+    )
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("model_type", ["bert", "roberta"])
-def test_pairs_are_truncated_as_transformers_does(tmp_path, model_type, side):
+def test_pairs_are_truncated_as_transformers_does(model_type, side):
     theirs = checkpoints.tokenizer(model_type)
     theirs.truncation_side = side
-    (tmp_path / TOKENIZER_FILE).write_text(theirs.backend_tokenizer.to_str())
     settings = TokenizerSettings(
         max_tokens=21, truncation_side=side, token_types=True, special_ids=[]
     )
-    ours = Tokenizer(tmp_path, settings)
+    ours = Tokenizer(theirs.backend_tokenizer.to_str().encode(), settings)
     lengths = [0, 1, 8, 9, 10, 20, 21, 22, 23, 70]
     pairs = [(("abcdefg" * 10)[:a], ("1234567" * 10)[:b]) for a in lengths for b in lengths]
     wanted = theirs(pairs, truncation=True, max_length=21, return_token_type_ids=True)
@@ -137,7 +138,7 @@ def graph():
 @pytest.fixture
 def batcher(graph, tmp_path):
     resources = Resources(tmp_path, {}, {MAIN_GRAPH: graph}, Threads(1, 1, 1), tmp_path)
-    with closing(Batcher(resources, LAYOUT, lambda rows: {"rows": rows})) as running:
+    with closing(Batcher(resources, LAYOUT)) as running:
         yield running
         graph.go.set()
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import gliner2
 import numpy as np
 import pytest
 import torch
@@ -19,6 +20,7 @@ from harness import slipway
 from onnx_graphs import answers, assert_same, words_inputs
 from slipway import AsyncClient, Client, InvalidRequest, wire
 
+LABELS = ["word", "zzz?"]
 QUERY = "word?"
 AWKWARD = ["", " ", "a\x00b\x00", "🚢👩‍👩‍👧", "船台 سفينة जहाज", "[SEP] </s> <pad> [PAD]", "x\r\ny"]
 
@@ -32,9 +34,11 @@ class Case:
     # A result as one row an item.
     as_rows: Callable
     reference: Callable
+    trailing: tuple = ()
+    max_tokens: int = MAX_TOKENS
 
     def call(self, client, model, texts, **options):
-        return getattr(client, self.task)(model, *self.leading, texts, **options)
+        return getattr(client, self.task)(model, *self.leading, texts, *self.trailing, **options)
 
 
 def classifier_reference(activation):
@@ -52,7 +56,33 @@ def score_rows(decisions):
     return [list(decision.scores.values()) for decision in decisions]
 
 
+def task_rows(answers):
+    return [
+        [p for decision in answer.values() for p in decision.scores.values()] for answer in answers
+    ]
+
+
+def gliner2_reference(folder, texts):
+    """Every "word" is one token, so the library's cut between words can be ours."""
+    model = gliner2.AutoExtractor.from_pretrained(folder)
+    every = {
+        "team": {"labels": LABELS, "multi_label": True, "cls_threshold": 0, "class_act": "softmax"}
+    }
+    schema = model.create_schema().classification("team", LABELS)
+    room = 512 - len(model.processor.transform_record("", schema, 0).input_ids)
+    found = model.batch_classify_text(texts, every, 64, format_results=False, max_len=room)
+    return [[p for _, p in result["team"]] for result in found]
+
+
+def nli_reference(folder, texts):
+    pipeline = transformers.pipeline("zero-shot-classification", folder)
+    found = pipeline([[text] for text in texts], candidate_labels=LABELS)
+    return [[r["scores"][r["labels"].index(label)] for label in LABELS] for r in found]
+
+
 CASES = {
+    "decide": Case("decide", "texts", (), task_rows, gliner2_reference, ({"team": LABELS},), 512),
+    "nli": Case("decide", "texts", (), task_rows, nli_reference, ({"team": LABELS},)),
     "embed": Case(
         "embed", "texts", (), np.asarray, lambda at, texts: SentenceTransformer(at).encode(texts)
     ),
@@ -134,8 +164,8 @@ def test_no_items_give_an_empty_result(case, client, model):
 
 
 def test_an_overlong_item_is_named_or_truncated(case, client, model, agrees):
-    texts = [*varied(700), "word " * 200]
-    message = rf"{case.items}\[700\] has [\d,]+ tokens.*; the limit is {MAX_TOKENS}\."
+    texts = [*varied(700), "word " * 600]
+    message = rf"{case.items}\[700\] has [\d,]+ tokens.*; the limit is {case.max_tokens}\."
     with pytest.raises(InvalidRequest, match=message):
         case.call(client, model, texts)
     agrees(case.call(client, model, texts, truncate=True), texts)
@@ -146,7 +176,7 @@ def test_bad_requests_fail_alone_among_concurrent_callers(case, server, model, a
 
     def ask(text):
         with pytest.raises(InvalidRequest):
-            case.call(client, model, [text, "word " * 200])
+            case.call(client, model, [text, "word " * 600])
         return case.as_rows(case.call(client, model, [text]))[0]
 
     with Client(server.address) as client, ThreadPoolExecutor(16) as callers:

@@ -8,7 +8,7 @@ import transformers
 from sentence_transformers.sentence_transformer import modules
 
 import checkpoints
-from checkpoints import PROMPTS, WIDTH, classifier, embedder, ranker, transformer
+from checkpoints import PROMPTS, WIDTH, classifier, embedder, extractor, nli, ranker, transformer
 from harness import slipway
 from slipway_backend import cpu, engines
 from slipway_backend.manifest import Deployment, Manifest
@@ -20,6 +20,8 @@ from slipway_build.source import Source
 needs_int8 = pytest.mark.skipif(not cpu.has_int8(), reason="this CPU has no 8-bit products")
 
 EVERY_POOLING = modules.Pooling.POOLING_MODES
+# Short texts then reach the shared buckets, and past the last.
+FEW_BUCKETS = checkpoints.DEBERTA_V3 | {"position_buckets": 16, "max_relative_positions": 32}
 CASES = {
     "embed tuned bert": lambda at: embedder(at, pooling=EVERY_POOLING, prompts=PROMPTS),
     "embed tuned roberta": lambda at: embedder(
@@ -51,6 +53,24 @@ CASES = {
         position_buckets=16,
         pooler_hidden_size=WIDTH,
         pos_att_type=["p2c", "c2p"],
+    ),
+    "classify tuned deberta-v2": lambda at: classifier(at, "deberta-v2", **FEW_BUCKETS),
+    "embed tuned deberta-v2": lambda at: transformer(
+        at, "deberta-v2", **FEW_BUCKETS | {"position_biased_input": True, "type_vocab_size": 2}
+    ),
+    "decide tuned deberta-v2": lambda at: extractor(
+        at, "boundary", boundary_head={"classification_temperature": 4}
+    ),
+    "decide tuned bert": lambda at: extractor(at, model_type="bert"),
+    "decide stock modernbert": lambda at: extractor(at, model_type="modernbert"),
+    "decide tuned roberta": lambda at: nli(at, "roberta", ["ENTAILMENT", "not_entailment"]),
+    "decide stock bart": lambda at: nli(
+        at,
+        "bart",
+        decoder_layers=2,
+        decoder_attention_heads=4,
+        encoder_ffn_dim=64,
+        decoder_ffn_dim=64,
     ),
     "rerank tuned xlm-roberta": lambda at: ranker(at, "xlm-roberta"),
     "rerank stock electra": lambda at: ranker(at, "electra"),
@@ -94,10 +114,12 @@ def test_f32_matches_the_reference(case, tmp_path):
 
 
 @needs_int8
-@pytest.mark.parametrize("case", ["embed stock mpnet", "rerank tuned xlm-roberta"])
+@pytest.mark.parametrize(
+    "case", ["embed stock mpnet", "rerank tuned xlm-roberta", "decide tuned deberta-v2"]
+)
 def test_int8_really_rounds_and_passes(case, tmp_path):
     _, found = verdicts(CASES[case](tmp_path / "checkpoint"), tmp_path, "int8")
-    assert all(verdict.failure is None and verdict.error > 1e-6 for verdict in found)
+    assert all(verdict.failure is None and verdict.error > 1e-6 for verdict in found), found
     nodes = onnx.load(tmp_path / "encoder.int8.onnx", load_external_data=False).graph.node
     assert sum(node.op_type == "DequantizeLinear" for node in nodes) >= 6
 

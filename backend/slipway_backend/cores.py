@@ -29,13 +29,18 @@ class Threads:
 
     @classmethod
     def fit(
-        cls, streams: int | None = None, cores: int | None = None, on_gpu: bool = False
+        cls,
+        streams: int | None = None,
+        cores: int | None = None,
+        on_gpu: bool = False,
+        narrowest: int = 1,
     ) -> "Threads":
+        """Unless `streams` is given, each has at least `narrowest` threads, or all there are."""
         cores = cores or joblib.cpu_count()  # honours both affinity and the cgroup quota
         if on_gpu:
             return cls(cores, min(streams or _GPU_STREAMS, cores), 1)
         if streams is None:
-            streams = cores // -(-cores // _MAX_STREAMS)
+            streams = max(1, cores // max(narrowest, -(-cores // _MAX_STREAMS)))
         streams = min(streams, cores)
         return cls(cores, streams, cores // streams)
 

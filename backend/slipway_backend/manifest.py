@@ -52,6 +52,8 @@ class Deployment(Record):
     settings: dict[str, Any]
     # How many graph runs go on at once; None fits it to the machine that serves.
     streams: int | None = None
+    # The fewest threads that a fitted stream gets.
+    narrowest_stream: int = 1
     # Whether a second copy of each graph is loaded, to give a lone item several streams' cores.
     has_wide_copy: bool = False
     # A CUDA device's index; None for the CPU.
@@ -62,7 +64,7 @@ class Deployment(Record):
     @property
     def threads(self) -> Threads:
         """On this machine."""
-        return Threads.fit(self.streams, on_gpu=self.gpu is not None)
+        return Threads.fit(self.streams, None, self.gpu is not None, self.narrowest_stream)
 
     @property
     def layout(self) -> LayoutName:

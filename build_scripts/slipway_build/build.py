@@ -28,6 +28,7 @@ from slipway_build.recipe import Recipe
 from slipway_build.repository import Repository, placement
 from slipway_build.source import Source
 from slipway_build.tasks import Choice, Evidence, Variant
+from slipway_build.text import detect
 
 if TYPE_CHECKING:
     from slipway_build.lowering import Lowering
@@ -84,14 +85,24 @@ def _plan(repository: Repository, name: str, recipe: Recipe) -> Plan:
     found = source.resolve(recipe.source, recipe.revision, repository.root)
     task = recipe.task or tasks.detect(found)
     _check_options(recipe, task)
-    is_paddle = isinstance(found.graph_files, PaddleModel)
-    tried = choices.for_recipe(recipe, is_paddle)
+    tried = choices.for_recipe(recipe, _graph_kinds(found, task, recipe))
     samples = source.local_path(recipe.samples, repository.root) if recipe.samples else None
     if samples:
         tasks.get(task).read_samples(samples)  # refuse a bad file before the long steps
     recipe = recipe.model_copy(update={"task": task, "revision": found.revision})
     key = cache_key.compute(recipe, found, samples, tried)
     return Plan(name, recipe, found, task, samples, tried, key)
+
+
+def _graph_kinds(found: Source, task: str, recipe: Recipe) -> set[str]:
+    """Those that the source can give engines."""
+    kinds = {"onnx"}
+    if isinstance(found.graph_files, PaddleModel):
+        kinds.add("paddle")
+    # Windows hold fewer labels than the other graphs, so they are not tried unasked.
+    if recipe.engine and task == "decide" and detect.is_gliner2(found):
+        kinds.add("windows")
+    return kinds
 
 
 def _check_options(recipe: Recipe, task: str) -> None:

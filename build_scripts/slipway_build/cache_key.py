@@ -16,6 +16,7 @@ from slipway_build.source import Source
 from slipway_build.tasks import Choice
 
 _LIBRARIES = (
+    "gliner2",
     "numpy",
     "onnx",
     "onnx-ir",

@@ -7,6 +7,8 @@ from slipway_backend.manifest import Precision
 from slipway_build.recipe import Recipe
 from slipway_build.tasks import Choice
 
+_SOURCES = {"paddle": "Paddle inference models", "windows": "GLiNER2 checkpoints"}
+
 
 def check_target(recipe: Recipe) -> None:
     if recipe.gpu is None:
@@ -24,10 +26,10 @@ def check_target(recipe: Recipe) -> None:
         raise SlipwayError(f"device is {recipe.gpu}; this machine's GPUs are {listed}.")
 
 
-def for_recipe(recipe: Recipe, is_paddle: bool) -> list[Choice]:
-    if recipe.engine and (obstacle := _obstacle(recipe.engine, recipe, is_paddle)):
+def for_recipe(recipe: Recipe, graph_kinds: set[str]) -> list[Choice]:
+    if recipe.engine and (obstacle := _obstacle(recipe.engine, recipe, graph_kinds)):
         raise SlipwayError(f"{recipe.engine} {obstacle}.")
-    fitting = [name for name in ENGINES if not _obstacle(name, recipe, is_paddle)]
+    fitting = [name for name in ENGINES if not _obstacle(name, recipe, graph_kinds)]
     names = [recipe.engine] if recipe.engine else list(filter(engines.version, fitting))
     offered = {name: _precisions(name, recipe) for name in names}
     choices = [Choice(e, p) for e in names for p in offered[e] if recipe.precision in (None, p)]
@@ -41,12 +43,12 @@ def for_recipe(recipe: Recipe, is_paddle: bool) -> list[Choice]:
     return choices
 
 
-def _obstacle(engine: str, recipe: Recipe, is_paddle: bool) -> str | None:
+def _obstacle(engine: str, recipe: Recipe, graph_kinds: set[str]) -> str | None:
     facts = ENGINES[engine]
     if (recipe.target or "cpu") not in facts.targets:
         return f"runs only with --target {facts.targets[0]}"
-    if facts.reads == "paddle" and not is_paddle:
-        return "runs only Paddle inference models, and the source is not one"
+    if facts.reads not in graph_kinds:
+        return f"runs only {_SOURCES[facts.reads]}, and the source is not one"
     if recipe.is_split and not facts.native:
         native = " and ".join(name for name in ENGINES if ENGINES[name].native)
         return f"has no split layout; {native} do"

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,8 +38,25 @@ def loading(source: Source) -> Iterator[None]:
         raise SlipwayError(f"Cannot load {source.label}: {cause:.500}") from error
 
 
-def check_weights(source: Source, model: Any, unused: tuple[str, ...]) -> None:
-    """`transformers` fills a missing weight with noise, and the reference would share it."""
+def load_classifier(source: Source, pipeline: Callable[..., Any]) -> Any:
+    """A sequence classifier, in the given kind of `transformers` pipeline."""
+    with loading(source):
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(
+            source.folder, trust_remote_code=False, **MODEL_OPTIONS
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source.folder, trust_remote_code=False
+        )
+        loaded = pipeline(model=model, tokenizer=tokenizer, device="cpu")
+    check_weights(source, model)
+    return loaded
+
+
+def check_weights(source: Source, model: Any, unused: tuple[str, ...] = ()) -> None:
+    """`transformers` fills a missing weight with noise, and the reference would share it.
+
+    `unused` are prefixes of the weights that the task never reads.
+    """
     with loading(source):
         folder = source.folder / source.module_folders()[0]
         _, report = type(model).from_pretrained(

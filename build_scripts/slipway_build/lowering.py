@@ -53,6 +53,7 @@ class Lowering:
             f32_graphs=variant.f32_graphs if is_fused_on_cpu else {},
             settings=self.settings,
             streams=self.recipe.streams,
+            narrowest_stream=variant.narrowest_stream,
             has_wide_copy=variant.gains_from_width and is_fused_on_cpu and is_small,
             gpu=self.recipe.gpu,
             native=native,

@@ -16,6 +16,7 @@ __all__ = [
     "Ranked",
     "Signature",
     "SlipwayError",
+    "TaskOptions",
     "Tls",
     "Unavailable",
 ]
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from slipway.client import Client
     from slipway.connection import Tls
     from slipway.results import Decision, ModelStatus, Ranked
+    from slipway.schema import TaskOptions
     from slipway.signature import Signature
 else:
     # Triton's model processes import slipway.wire, and must not load gRPC along with it.
@@ -35,6 +37,7 @@ else:
         "ModelStatus": "results",
         "Ranked": "results",
         "Signature": "signature",
+        "TaskOptions": "schema",
         "Tls": "connection",
     }
 

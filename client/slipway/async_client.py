@@ -16,6 +16,7 @@ from slipway.calls import Arrays, Call
 from slipway.connection import READY_POLL_SECONDS, Connection
 from slipway.errors import InvalidRequest, SlipwayError, Unavailable
 from slipway.results import Decision, ModelStatus, Ranked
+from slipway.schema import Tasks
 from slipway.signature import Signature
 from slipway.wire import Floats, Tensors
 
@@ -53,6 +54,12 @@ class AsyncClient(Connection):
     ) -> list[Decision]:
         """One decision a text."""
         return await self._run(calls.classify(model, texts, truncate))
+
+    async def decide(
+        self, model: str, texts: Iterable[str], tasks: Tasks, *, truncate: bool = False
+    ) -> list[dict[str, Decision]]:
+        """For each text, a decision by task. `tasks` gives each one's labels, or `TaskOptions`."""
+        return await self._run(calls.decide(model, texts, tasks, truncate))
 
     async def infer(self, model: str, inputs: Mapping[str, ArrayLike]) -> Arrays:
         """A `tensor` model's outputs by name. No array is converted to another type."""

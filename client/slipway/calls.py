@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from slipway import wire
+from slipway import schema, wire
 from slipway.errors import InvalidRequest
 from slipway.results import Decision, Ranked
 from slipway.wire import Floats, Option, Request, Tensors
@@ -21,6 +21,8 @@ _ITEMS_PER_REQUEST = 256
 _BYTES_PER_REQUEST = 16 << 10
 # Past this size a text is truncated or refused, so it is no more work than one of this size.
 _LONG_TEXT_BYTES = 2 << 10
+# An NLI model reads each text once for every label, beside a hypothesis of about this size.
+_HYPOTHESIS_BYTES = 32
 IN_FLIGHT = 4
 
 
@@ -40,7 +42,7 @@ class Call(Generic[T]):
 def embed(model: str, texts: Iterable[str], truncate: bool, prompt: str | None) -> Call[Floats]:
     options: dict[str, Option] = {"truncate": truncate}
     if prompt is not None:
-        _utf8("prompt", prompt)
+        wire.encode_text("prompt", prompt)
         options["prompt"] = prompt
 
     def merge(responses: Sequence[Tensors]) -> Floats:
@@ -54,8 +56,11 @@ def rerank(model: str, query: str, documents: Iterable[str], truncate: bool) -> 
         scores = np.concatenate([response["scores"] for response in responses])
         return [Ranked(int(i), float(scores[i])) for i in np.argsort(-scores, kind="stable")]
 
-    shared = {"query": _utf8("query", query)}
-    requests = _requests("documents", documents, {"truncate": truncate}, shared)
+    def work(size: int) -> int:
+        return min(size + len(shared["query"]), _LONG_TEXT_BYTES)
+
+    shared = {"query": wire.encode_text("query", query)}
+    requests = _requests("documents", documents, {"truncate": truncate}, shared, work)
     return Call(model, "rerank", requests, merge)
 
 
@@ -64,6 +69,25 @@ def classify(model: str, texts: Iterable[str], truncate: bool) -> Call[list[Deci
         return [decision for response in responses for decision in _decisions(response)]
 
     return Call(model, "classify", _requests("texts", texts, {"truncate": truncate}), merge)
+
+
+def decide(
+    model: str, texts: Iterable[str], tasks: schema.Tasks, truncate: bool
+) -> Call[list[dict[str, Decision]]]:
+    def merge(responses: Sequence[Tensors]) -> list[dict[str, Decision]]:
+        return [
+            dict(_answers(questions, row.tolist(), chosen.tolist()))
+            for response in responses
+            for row, chosen in zip(response["probabilities"], response["chosen"], strict=True)
+        ]
+
+    def work(size: int) -> int:
+        return labels * (size + _HYPOTHESIS_BYTES)
+
+    questions = schema.parse(tasks)
+    shared, labels = {"tasks": schema.to_json(questions)}, schema.label_count(questions)
+    requests = _requests("texts", texts, {"truncate": truncate}, shared, work)
+    return Call(model, "decide", requests, merge)
 
 
 def infer(model: str, inputs: Mapping[str, ArrayLike]) -> Call[Arrays]:
@@ -104,16 +128,32 @@ def _decisions(response: Tensors) -> Iterator[Decision]:
         )
 
 
+def _answers(
+    questions: Sequence[schema.Question], row: list[float], chosen: list[bool]
+) -> Iterator[tuple[str, Decision]]:
+    probabilities, applies = iter(row), iter(chosen)
+    for question in questions:
+        scores = {label: next(probabilities) for label in question.labels}
+        labels = [label for label in question.labels if next(applies)]
+        if question.top_k:
+            labels.sort(key=lambda label: -scores[label])
+        yield question.name, Decision(max(scores, key=scores.__getitem__), labels, scores)
+
+
 def _requests(
     name: str,
     texts: Iterable[str],
     options: Mapping[str, Option],
     shared: Mapping[str, bytes] = {},
+    work: Callable[[int], int] = lambda size: size,
 ) -> list[Request]:
-    """Split `texts` over requests, at least one. The model reads `shared` beside every text."""
+    """Split `texts` over requests, at least one. Each carries `shared` too.
+
+    `work` is how many bytes the model reads for a text of so many.
+    """
     if isinstance(texts, str | bytes | Set | Mapping) or not isinstance(texts, Iterable):
         raise InvalidRequest(f"{name} is of type {type(texts).__name__}; pass a list of strings.")
-    items = [_utf8(f"{name}[{index}]", text) for index, text in enumerate(texts)]
+    items = [wire.encode_text(f"{name}[{index}]", text) for index, text in enumerate(texts)]
     shared_inputs = {key: wire.bytes_tensor([text]) for key, text in shared.items()}
     shared_bytes = sum(map(len, shared.values()))
     return [
@@ -121,34 +161,22 @@ def _requests(
             {**shared_inputs, name: wire.bytes_tensor(items[start:stop])},
             {**options, "first_index": start} if start else options,
         )
-        for start, stop in _spans([len(item) + shared_bytes for item in items])
+        for start, stop in _spans([len(item) for item in items], shared_bytes, work)
     ]
 
 
-def _spans(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
-    start = work = total = 0
+def _spans(
+    sizes: Sequence[int], shared_bytes: int, work: Callable[[int], int]
+) -> Iterator[tuple[int, int]]:
+    start = load = total = 0
     for index, size in enumerate(sizes):
         if (
             index - start == _ITEMS_PER_REQUEST
-            or work >= _BYTES_PER_REQUEST
-            or total + size > wire.MAX_REQUEST_BYTES
+            or load >= _BYTES_PER_REQUEST
+            or total + size + shared_bytes > wire.MAX_REQUEST_BYTES
         ):
             yield start, index
-            start, work, total = index, 0, 0
-        work += min(size, _LONG_TEXT_BYTES)
-        total += size
+            start, load, total = index, 0, 0
+        load += work(min(size, _LONG_TEXT_BYTES))
+        total += size + shared_bytes
     yield start, len(sizes)
-
-
-def _utf8(subject: str, text: str) -> bytes:
-    if not isinstance(text, str):
-        raise InvalidRequest(f"{subject} is of type {type(text).__name__}; it must be a string.")
-    try:
-        encoded = text.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidRequest(
-            f"{subject} is not valid UTF-8: character {error.start} is the lone surrogate "
-            f"U+{ord(text[error.start]):04X}."
-        ) from None
-    wire.check_text_size(subject, encoded)
-    return encoded

@@ -16,6 +16,7 @@ from slipway.calls import Arrays, Call
 from slipway.connection import READY_POLL_SECONDS, Connection
 from slipway.errors import InvalidRequest, SlipwayError, Unavailable
 from slipway.results import Decision, ModelStatus, Ranked
+from slipway.schema import Tasks
 from slipway.signature import Signature
 from slipway.wire import Floats, Request, Tensors
 
@@ -43,6 +44,12 @@ class Caller(ABC):
     ) -> list[Decision]:
         """One decision a text."""
         return self._run(calls.classify(model, texts, truncate))
+
+    def decide(
+        self, model: str, texts: Iterable[str], tasks: Tasks, *, truncate: bool = False
+    ) -> list[dict[str, Decision]]:
+        """For each text, a decision by task. `tasks` gives each one's labels, or `TaskOptions`."""
+        return self._run(calls.decide(model, texts, tasks, truncate))
 
     def infer(self, model: str, inputs: Mapping[str, ArrayLike]) -> Arrays:
         """A `tensor` model's outputs by name. No array is converted to another type."""

@@ -13,10 +13,11 @@ class Ranked:
 
 @dataclass(frozen=True)
 class Decision:
-    """The most likely label, the labels that apply (likeliest first), and every probability.
+    """The most likely label, the labels that apply, and every probability.
 
-    For a single-label model, `labels` holds just `label`. For a multi-label model it holds those
-    with a probability of 0.5 or more, and may be empty.
+    With a single label, `labels` holds just `label`. With several, `classify` gives those from 0.5,
+    likeliest first, and may give none. `decide` gives those from the threshold, and at least the
+    likeliest, in the order asked or, with `top_k`, likeliest first.
     """
 
     label: str

@@ -78,6 +78,14 @@ CONTRACTS = {
         ),
         options=_TEXT_OPTIONS,
     ),
+    "decide": Contract(
+        inputs=(_TEXTS, TensorSpec("tasks", "BYTES", (1,))),
+        outputs=(
+            TensorSpec("probabilities", "FP32", (-1, -1)),
+            TensorSpec("chosen", "BOOL", (-1, -1)),
+        ),
+        options=_TEXT_OPTIONS,
+    ),
     # Its tensors are the model's own (see signature).
     "tensor": Contract(inputs=(), outputs=(), options={}),
 }
@@ -111,3 +119,17 @@ def check_text_size(subject: str, text: bytes) -> None:
             f"{subject} has {len(text):,} bytes; the limit is {MAX_TEXT_BYTES:,}, "
             "even with truncation. Shorten it."
         )
+
+
+def encode_text(subject: str, text: str) -> bytes:
+    if not isinstance(text, str):
+        raise InvalidRequest(f"{subject} is of type {type(text).__name__}; it must be a string.")
+    try:
+        encoded = text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(
+            f"{subject} is not valid UTF-8: character {error.start} is the lone surrogate "
+            f"U+{ord(text[error.start]):04X}."
+        ) from None
+    check_text_size(subject, encoded)
+    return encoded

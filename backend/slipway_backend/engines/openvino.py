@@ -13,6 +13,7 @@ from slipway.errors import InvalidRequest, SlipwayError
 from slipway.wire import Tensors
 from slipway_backend import cpu
 from slipway_backend.cores import Threads
+from slipway_backend.engines import ALL_BF16
 from slipway_backend.manifest import Precision
 
 # `import openvino` loads its model converter, which reports the import to an analytics service.
@@ -41,7 +42,8 @@ def load(graph: Path, precision: Precision, threads: Threads, gpu: int | None) -
     if doubles := [port for port in model.inputs if port.element_type == openvino.Type.f64]:
         raise SlipwayError(f"OpenVINO would compute the FP64 {doubles[0].any_name!r} in fp32.")
     hint = "bf16" if precision != "f32" and _has_bf16() else "f32"
-    if precision == "bf16" and (casts := list(filter(_is_cast_to_bf16, model.get_ops()))):
+    is_mixed = precision == "bf16" and not model.has_rt_info(["framework", ALL_BF16])
+    if is_mixed and (casts := list(filter(_is_cast_to_bf16, model.get_ops()))):
         hint = "dynamic"  # the graph's own types
         _centre_rounding(casts)
     config = {

@@ -4,8 +4,8 @@ import numpy as np
 
 from slipway.wire import Floats, Request, Tensors, bytes_tensor
 from slipway_backend.tasks import Resources
-from slipway_backend.text.task import EncoderSettings, TextTask
-from slipway_backend.text.tokenizing import Item, read_texts
+from slipway_backend.text.task import EncoderSettings, Reading, TextTask
+from slipway_backend.text.tokenizing import read_texts
 
 THRESHOLD = 0.5
 
@@ -16,10 +16,11 @@ class Settings(EncoderSettings):
 
 
 class Classify(TextTask[Settings]):
-    def items(self, request: Request) -> list[Item]:
-        return self.tokenizer.encode(request, "texts", read_texts(request, "texts"))
+    def read(self, request: Request) -> Reading:
+        items = self.tokenizer.encode(request, "texts", read_texts(request, "texts"))
+        return Reading(items, self._respond)
 
-    def outputs(self, rows: Floats) -> Tensors:
+    def _respond(self, rows: Floats) -> Tensors:
         labels = self.settings.labels
         if self.settings.multi_label:
             chosen = rows >= THRESHOLD

@@ -4,8 +4,8 @@ from slipway.errors import InvalidRequest
 from slipway.wire import Floats, Request, Tensors
 from slipway_backend.manifest import Record
 from slipway_backend.tasks import Resources
-from slipway_backend.text.task import EncoderSettings, TextTask
-from slipway_backend.text.tokenizing import Item, read_texts
+from slipway_backend.text.task import EncoderSettings, Reading, TextTask
+from slipway_backend.text.tokenizing import read_texts
 
 
 class Prompt(Record):
@@ -20,13 +20,14 @@ class Settings(EncoderSettings):
 
 
 class Embed(TextTask[Settings]):
-    def items(self, request: Request) -> list[Item]:
+    def read(self, request: Request) -> Reading:
         prompt = self._prompt(request.options.get("prompt", self.settings.default_prompt))
         texts = [prompt.text + text for text in read_texts(request, "texts")]
         beside = " with the prompt" if prompt.text else ""
-        return self.tokenizer.encode(request, "texts", texts, beside, prompt.unpooled_tokens)
+        items = self.tokenizer.encode(request, "texts", texts, beside, prompt.unpooled_tokens)
+        return Reading(items, self._respond)
 
-    def outputs(self, rows: Floats) -> Tensors:
+    def _respond(self, rows: Floats) -> Tensors:
         return {"embeddings": rows}
 
     def _prompt(self, name: object) -> Prompt:

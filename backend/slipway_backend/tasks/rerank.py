@@ -2,8 +2,8 @@
 
 from slipway.wire import Floats, Request, Tensors
 from slipway_backend.tasks import Resources
-from slipway_backend.text.task import EncoderSettings, TextTask
-from slipway_backend.text.tokenizing import Item, decode_text, read_texts
+from slipway_backend.text.task import EncoderSettings, Reading, TextTask
+from slipway_backend.text.tokenizing import decode_text, read_texts
 
 
 class Settings(EncoderSettings):
@@ -12,14 +12,15 @@ class Settings(EncoderSettings):
 
 
 class Rerank(TextTask[Settings]):
-    def items(self, request: Request) -> list[Item]:
+    def read(self, request: Request) -> Reading:
         (raw_query,) = request.inputs["query"]
         query = self.settings.query_prefix + decode_text("query", raw_query)
         documents = read_texts(request, "documents", bytes_beside_each=len(raw_query))
         pairs = [(query, document) for document in documents]
-        return self.tokenizer.encode(request, "documents", pairs, " with the query")
+        items = self.tokenizer.encode(request, "documents", pairs, " with the query")
+        return Reading(items, self._respond)
 
-    def outputs(self, rows: Floats) -> Tensors:
+    def _respond(self, rows: Floats) -> Tensors:
         return {"scores": rows[:, 0]}
 
 

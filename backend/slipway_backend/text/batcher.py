@@ -1,17 +1,18 @@
 """Runs queued texts through the engine, a tile at a time on each stream."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import InvalidStateError
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from slipway.errors import SlipwayError
-from slipway.wire import Floats, Tensors
+from slipway.wire import Floats
 from slipway_backend.streams import CANCEL_CHECK_SECONDS, Streams
 from slipway_backend.tasks import Resources
-from slipway_backend.text.packing import Layout, tile_tensors
+from slipway_backend.text.packing import Layout, item_answers, tile_tensors
 from slipway_backend.text.scheduler import Job, Scheduler, Tile
 
 OUTPUT = "output"
@@ -22,14 +23,11 @@ WORD_VECTORS = "word_vectors"
 
 
 class Batcher(Streams[Tile]):
-    def __init__(
-        self, resources: Resources, layout: Layout, outputs: Callable[[Floats], Tensors]
-    ) -> None:
-        self._runners = resources.runners
+    def __init__(self, resources: Resources, layout: Layout) -> None:
+        self._runners, self._wide_runners = resources.runners, resources.wide_runners
         self._layout = layout
         table = resources.folder / WORD_TABLE_FILE
         self._word_table = np.asarray(np.load(table, mmap_mode="r")) if table.exists() else None
-        self._outputs = outputs
         self._scheduler = Scheduler(layout)
         super().__init__(resources.core_locks, resources.threads)
 
@@ -49,12 +47,17 @@ class Batcher(Streams[Tile]):
         return self._scheduler.waiting_tokens > 0
 
     def _take(self, idle_streams: int) -> Tile:
-        return self._scheduler.next_tile(idle_streams)
+        tile = self._scheduler.next_tile(idle_streams)
+        is_alone = idle_streams == len(self._streams) and not self._has_work()
+        return replace(tile, is_wide=True) if is_alone and self._wide_runners else tile
+
+    def _is_wide(self, tile: Tile) -> bool:
+        return tile.is_wide
 
     def _compute(self, tile: Tile) -> None:
         places = [place for row in tile.rows for place in row]
         try:
-            for (job, item), row in zip(places, self._run(tile)[: len(places)], strict=True):
+            for (job, item), row in zip(places, self._run(tile), strict=True):
                 job.rows[item] = row
         except Exception as error:
             for job in {place.job for place in places}:
@@ -71,12 +74,13 @@ class Batcher(Streams[Tile]):
             self._settle(job)
         self._drop_cancelled()
 
-    def _run(self, tile: Tile) -> Floats:
+    def _run(self, tile: Tile) -> Iterator[Floats]:
         items = [[job.items[item] for job, item in row] for row in tile.rows]
         inputs = tile_tensors(items, self._layout)
         if self._word_table is not None:
             inputs[WORD_VECTORS] = self._word_table.take(inputs["token_ids"], axis=0)
-        return self._runners[tile.graph].run(inputs)[OUTPUT]
+        runner = (self._wide_runners if tile.is_wide else self._runners)[tile.graph]
+        return item_answers(items, runner.run(inputs)[OUTPUT])
 
     def _drop_cancelled(self) -> None:
         while True:
@@ -97,7 +101,7 @@ class Batcher(Streams[Tile]):
             self._fail(job, SlipwayError("The model gave a value that is not finite."))
             return
         with suppress(InvalidStateError):  # it has failed already
-            job.answer.set_result(self._outputs(job.rows))
+            job.answer.set_result(job.respond(job.rows))
 
     def _fail(self, job: Job, error: Exception) -> None:
         with self._changed:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slipway.wire import Floats
 from slipway_backend.manifest import Record
 from slipway_backend.text.tokenizing import Item
 
@@ -22,6 +23,7 @@ _DOUBLING_WIDTH = 900
 _WIDEST_TRIED = 128
 # Pooling takes memory for each text times each token. A power of four, as counts are padded to.
 MAX_TEXTS = 256
+MIN_SLOTS = 4
 
 
 class Layout(Record):
@@ -93,20 +95,28 @@ def padded_width(tokens: int, layout: Layout) -> int:
     return min(-(-tokens // step) * step, layout.max_width)
 
 
+def padded_slots(markers: int) -> int:
+    return max(MIN_SLOTS, 1 << (markers - 1).bit_length())
+
+
 def tile_tensors(rows: Sequence[Sequence[Item]], layout: Layout) -> dict[str, NDArray[Any]]:
-    """The graph's inputs. Its output starts with one row for each text, in the order given.
+    """The graph's inputs.
 
     `token_ids`, `token_types`, `positions` and `segments` are [rows, width]. A segment numbers a
     row's texts from 1, with 0 for padding. `spans` is [texts, 3]: each text's first token, first
-    pooled token and end, as offsets into the flattened tile.
+    pooled token and end, as offsets into the flattened tile. `markers` is [rows, slots]: the
+    offsets of each row's marked tokens, then of its first token for padding.
     """
     width = padded_width(max(sum(len(item.token_ids) for item in row) for row in rows), layout)
     tokens = np.zeros((4, len(rows) * width), np.int32)
     token_ids, token_types, positions, segments = tokens
     token_ids[:] = layout.pad_id
     spans = []
+    slots = padded_slots(max(sum(len(item.markers) for item in row) for row in rows))
+    markers = []
     for row_index, row in enumerate(rows):
         start = row_index * width
+        marked = []
         for segment, item in enumerate(row, 1):
             end = start + len(item.token_ids)
             token_ids[start:end] = item.token_ids
@@ -118,9 +128,20 @@ def tile_tensors(rows: Sequence[Sequence[Item]], layout: Layout) -> dict[str, ND
             else:
                 positions[start:end] = np.arange(end - start)
             spans.append((start, start + item.unpooled_tokens, end))
+            marked += [start + marker for marker in item.markers]
             start = end
+        markers.append(marked + [row_index * width] * (slots - len(marked)))
     # The number of texts is part of the shape too, so it is padded to a power of four.
     spans += spans[:1] * (4 ** math.ceil(math.log(len(spans), 4)) - len(spans))
     names = ("token_ids", "token_types", "positions", "segments")
     tensors = dict(zip(names, tokens.reshape(4, len(rows), width), strict=True))
-    return {**tensors, "spans": np.array(spans, np.int32)}
+    return {**tensors, "spans": np.array(spans, np.int32), "markers": np.array(markers, np.int32)}
+
+
+def item_answers(rows: Sequence[Sequence[Item]], output: Floats) -> Iterator[Floats]:
+    """Each text's share of the graph's output, which has a row a text or is like `markers`."""
+    if not rows[0][0].markers:
+        yield from output[: sum(map(len, rows))]
+        return
+    for row, slots in zip(rows, output, strict=True):
+        yield from np.split(slots, np.cumsum([len(item.markers) for item in row]))[:-1]

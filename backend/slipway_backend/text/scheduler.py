@@ -31,6 +31,7 @@ class Job:
     graphs: list[str]
     # One row an item, filled in as tiles finish.
     rows: Floats
+    respond: Callable[[Floats], Tensors]
     cancelled: Callable[[], bool]
     answer: Future[Tensors] = field(default_factory=Future)
     checked_at: float = field(default_factory=time.monotonic)
@@ -53,6 +54,8 @@ class Place(NamedTuple):
 class Tile:
     graph: str
     rows: list[list[Place]]
+    # Whether it runs on the cores of several streams.
+    is_wide: bool = False
 
 
 class Scheduler:

@@ -1,9 +1,9 @@
 """The shape of every text-encoder task: tokenise, queue, and name the graph's rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from slipway_backend.text.batcher import Batcher
 from slipway_backend.text.packing import Layout
 from slipway_backend.text.routing import needs_exact_graph
 from slipway_backend.text.scheduler import EXACT_GRAPH, MAIN_GRAPH, Job
-from slipway_backend.text.tokenizing import Item, Tokenizer, TokenizerSettings
+from slipway_backend.text.tokenizing import TOKENIZER_FILE, Item, Tokenizer, TokenizerSettings
 
 _WARM_UP_TOKENS = 32
 
@@ -28,25 +28,35 @@ class EncoderSettings(Record):
     queue_tokens: int
 
 
+class Reading(NamedTuple):
+    """A request, checked and tokenised."""
+
+    items: list[Item]
+    # Makes the response of the graph's answers, [items, size].
+    respond: Callable[[Floats], Tensors]
+    # If it is not the settings' `output_size`.
+    size: int | None = None
+
+
 S = TypeVar("S", bound=EncoderSettings)
 
 
 class TextTask(ABC, Generic[S]):
+    # Whether the graph answers for marked tokens, not for whole texts.
+    has_markers = False
+
     def __init__(self, resources: Resources, settings: S) -> None:
         self.settings = settings
-        self.tokenizer = Tokenizer(resources.folder, settings.tokenizer)
+        self.tokenizer = Tokenizer(
+            (resources.folder / TOKENIZER_FILE).read_bytes(), settings.tokenizer
+        )
         self._has_exact_graph = EXACT_GRAPH in resources.runners
-        self._batcher = Batcher(resources, settings.layout, self.outputs)
+        self._batcher = Batcher(resources, settings.layout)
         if resources.needs_warm_up:
             self._warm_up(resources.runners, resources.threads.streams)
 
     @abstractmethod
-    def items(self, request: Request) -> list[Item]:
-        """Validate and tokenise a request."""
-
-    @abstractmethod
-    def outputs(self, rows: Floats) -> Tensors:
-        """The response, given the graph's output [items, output_size]."""
+    def read(self, request: Request) -> Reading: ...
 
     def submit(self, request: Request, cancelled: Cancelled) -> Future[Tensors]:
         waiting, limit = self._batcher.waiting_tokens, self.settings.queue_tokens
@@ -55,15 +65,16 @@ class TextTask(ABC, Generic[S]):
                 f"{QUEUE_FULL}: {waiting:,} tokens are waiting; the limit is {limit:,}. "
                 "Try again later."
             )
-        items = self.items(request)
-        return self._queue(items, [self._graph_for(item) for item in items], cancelled)
+        reading = self.read(request)
+        return self._queue(reading, list(map(self._graph_for, reading.items)), cancelled)
 
     def close(self) -> None:
         self._batcher.close()
 
-    def _queue(self, items: list[Item], graphs: list[str], cancelled: Cancelled) -> Future[Tensors]:
-        rows = np.zeros((len(items), self.settings.output_size), np.float32)
-        job = Job(items, graphs, rows, cancelled)
+    def _queue(self, reading: Reading, graphs: list[str], cancelled: Cancelled) -> Future[Tensors]:
+        items, respond, size = reading
+        rows = np.zeros((len(items), size or self.settings.output_size), np.float32)
+        job = Job(items, graphs, rows, respond, cancelled)
         self._batcher.add(job)
         return job.answer
 
@@ -73,9 +84,10 @@ class TextTask(ABC, Generic[S]):
     def _warm_up(self, graphs: Collection[str], streams: int) -> None:
         """Engines lay out their weights on a first run, which no caller should wait for."""
         length = min(_WARM_UP_TOKENS, self.settings.tokenizer.max_tokens)
-        item = Item([0] * length, [0] * length)
+        item = Item([0] * length, [0] * length, markers=(0,) * self.has_markers)
         # One run alone comes first: two threads that both make a pybind11 module's first use of
         # numpy can deadlock, as OpenVINO's do.
         for count in (1, 4 * streams):
             for graph in graphs:
-                self._queue([item] * count, [graph] * count, lambda: False).result()
+                reading = Reading([item] * count, lambda rows: {})
+                self._queue(reading, [graph] * count, lambda: False).result()

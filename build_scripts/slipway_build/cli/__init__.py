@@ -8,7 +8,7 @@ import sys
 import click
 
 from slipway.errors import SlipwayError
-from slipway_build.cli import building, calling, inferring, serving
+from slipway_build.cli import building, calling, deciding, inferring, serving
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -17,7 +17,13 @@ def slipway() -> None:
     """Build checkpoints into verified, tuned Triton models; serve them; call them."""
 
 
-for _command in (*building.COMMANDS, *serving.COMMANDS, *calling.COMMANDS, inferring.infer):
+for _command in (
+    *building.COMMANDS,
+    *serving.COMMANDS,
+    *calling.COMMANDS,
+    deciding.decide,
+    inferring.infer,
+):
     slipway.add_command(_command)
 
 

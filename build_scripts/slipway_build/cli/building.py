@@ -33,11 +33,11 @@ def _by_input(_: click.Context, __: click.Parameter, flags: list[str]) -> dict[s
 @click.argument("source", required=False)
 @click.option("--name", help="The model's name.  [default: the last part of SOURCE]")
 @options.repo
-@click.option("--task", help="embed, rerank, classify or tensor.  [default: detected]")
+@click.option("--task", help="embed, rerank, classify, decide or tensor.  [default: detected]")
 @click.option("--revision", help="A hub branch, tag or commit.  [default: the recipe's, else main]")
 @click.option("--target", help="cpu or gpu.  [default: cpu]")
 @click.option("--device", type=int, help="Which GPU, with --target gpu.  [default: 0]")
-@click.option("--engine", help="Try only onnxruntime, openvino, paddle or tensorrt.")
+@click.option("--engine", help="Try only onnxruntime, openvino, paddle, litert or tensorrt.")
 @click.option("--precision", help="Try only f32, f16, bf16 or int8.")
 @click.option("--layout", help="fused or split.  [default: split on a GPU, else fused]")
 @click.option(
@@ -50,7 +50,7 @@ def _by_input(_: click.Context, __: click.Parameter, flags: list[str]) -> dict[s
 )
 @options.samples("Your own inputs, to calibrate, gate and time on.")
 @click.option("--tolerance", type=float, help="Replace the gate's limit. This is recorded.")
-@click.option("--max-tokens", type=int, help="Lower the checkpoint's length limit.")
+@click.option("--max-tokens", type=int, help="Change the checkpoint's length limit.")
 def build(
     source: str | None, name: str | None, repo: Path, samples: Path | None, **flags: Any
 ) -> None:

@@ -1,6 +1,7 @@
 """Text encoders over a tile of tokens (see slipway_backend.text.packing)."""
 
 import inspect
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ class Tile(NamedTuple):
     positions: Tensor
     segments: Tensor
     spans: Tensor
+    markers: Tensor
 
 
 @dataclass(frozen=True)
@@ -34,36 +36,10 @@ class Family:
     positions_follow_pad: bool = False
 
 
-_ROBERTA = Family(positions_follow_pad=True)
-FAMILIES = {
-    "bert": Family(),
-    "roberta": _ROBERTA,
-    "xlm-roberta": _ROBERTA,
-    "camembert": _ROBERTA,
-    "distilbert": Family(
-        layers="transformer.layer",
-        projections=("attention.q_lin", "attention.k_lin", "attention.v_lin"),
-        attention_out="attention.out_lin",
-        attention_norm="sa_layer_norm",
-        up="ffn.lin1",
-        activation="ffn.activation",
-        down="ffn.lin2",
-        norm="output_layer_norm",
-    ),
-}
-
-
-def family_of(config: Any) -> Family | None:
-    """The family whose tuned graph computes this configuration, if there is one."""
-    is_absolute = getattr(config, "position_embedding_type", "absolute") == "absolute"
-    is_causal = getattr(config, "is_decoder", False) or getattr(config, "is_causal", False)
-    return FAMILIES.get(config.model_type) if is_absolute and not is_causal else None
-
-
 class Layer(nn.Module):
     def __init__(self, source: Any, family: Family, heads: int) -> None:
         super().__init__()
-        self.projections = nn.ModuleList(source.get_submodule(name) for name in family.projections)
+        self.query, self.key, self.value = map(source.get_submodule, family.projections)
         self.heads = heads
         self.attention_out = source.get_submodule(family.attention_out)
         self.attention_norm = source.get_submodule(family.attention_norm)
@@ -72,23 +48,32 @@ class Layer(nn.Module):
         self.down = source.get_submodule(family.down)
         self.norm = source.get_submodule(family.norm)
 
-    def forward(self, hidden: Tensor, mask: Tensor, keep: Tensor | None = None) -> Tensor:
-        """[rows, width, hidden], or [len(keep), hidden] for the flat offsets in `keep`."""
-        # Each is [rows, heads, width, head size].
-        query, key, value = (
-            project(hidden).unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for project in self.projections
-        )
-        # Scaling here also keeps the key's two transposes apart. Merged, they become an
-        # element-wise copy that OpenVINO cannot fuse into its attention kernel.
-        key = key * key.shape[-1] ** -0.5
-        weights = (query @ key.transpose(-1, -2) + mask).softmax(-1)
+    def forward(self, hidden: Tensor, view: Any, keep: Tensor | None = None) -> Tensor:
+        """The states of all tokens, or of those in `keep` (see `PackedEncoder.forward`)."""
+        key, value = self.by_head(self.key(hidden)), self.by_head(self.value(hidden))
+        if keep is not None and keep.ndim == 2:
+            hidden = take(hidden, keep)
+        weights = self.scores(self.by_head(self.query(hidden)), key, view).softmax(-1)
         attended = (weights @ value).transpose(1, 2).flatten(2)
-        if keep is not None:
+        if keep is not None and keep.ndim == 1:
             attended, hidden = take(attended, keep), take(hidden, keep)
         hidden = self.attention_norm(self.attention_out(attended) + hidden)
         output: Tensor = self.norm(self.down(self.activation(self.up(hidden))) + hidden)
         return output
+
+    def by_head(self, states: Tensor) -> Tensor:
+        """[rows, heads, tokens, head size]"""
+        return torch.unflatten(states, -1, (self.heads, -1)).transpose(1, 2)
+
+    def scores(self, query: Tensor, key: Tensor, view: Any) -> Tensor:
+        scores: Tensor = products(query, key, key.shape[-1] ** -0.5) + view
+        return scores
+
+
+def products(query: Tensor, key: Tensor, scale: float) -> Tensor:
+    # Scaling the key also keeps its two transposes apart. Merged, they become an element-wise
+    # copy that OpenVINO cannot fuse into its attention kernel.
+    return query @ (key * scale).mT
 
 
 class PackedEncoder(nn.Module):
@@ -101,23 +86,38 @@ class PackedEncoder(nn.Module):
         self.positions = embeddings.position_embeddings
         self.types = getattr(embeddings, "token_type_embeddings", None)
         self.norm = embeddings.LayerNorm
+        self.layers = nn.ModuleList(self.make_layers(model, family))
+
+    def make_layers(self, model: Any, family: Family) -> Iterable[Layer]:
         heads = model.config.num_attention_heads
-        self.layers = nn.ModuleList(
-            Layer(layer, family, heads) for layer in model.get_submodule(family.layers)
-        )
+        return (Layer(layer, family, heads) for layer in model.get_submodule(family.layers))
 
     def forward(self, tile: Tile, keep: Tensor | None = None) -> Tensor:
-        """Every token's state, or only those at the flat offsets in `keep`, which costs less."""
-        hidden = self.words(tile.token_ids) + self.positions(tile.positions)
+        """Every token's state, or only those at the offsets `keep` into the flattened tile.
+
+        The last layer then does less. If `keep` is [rows, slots], each row's own tokens, no other
+        token even asks for attention.
+        """
+        hidden = self.words(tile.token_ids)
+        if self.positions is not None:
+            hidden = hidden + self.positions(tile.positions)
         if self.types is not None:
             hidden = hidden + self.types(tile.token_types)
-        hidden = self.norm(hidden)
-        same_text = tile.segments[:, None, :, None] == tile.segments[:, None, None, :]
-        mask = torch.where(same_text, 0.0, _MASKED)
+        return self.encode(hidden, tile.segments, keep)
+
+    def encode(self, vectors: Tensor, segments: Tensor, keep: Tensor | None = None) -> Tensor:
+        hidden, view = self.norm(vectors), self.view(segments)
         for layer in self.layers[:-1]:
-            hidden = layer(hidden, mask)
-        output: Tensor = self.layers[-1](hidden, mask, keep)
+            hidden = layer(hidden, view)
+        if keep is not None and keep.ndim == 2:
+            view = self.view(segments, keep)
+        output: Tensor = self.layers[-1](hidden, view, keep)
         return output
+
+    def view(self, segments: Tensor, asking: Tensor | None = None) -> Any:
+        """What the layers need to know of where tokens lie: here, a mask to add to the scores."""
+        own = segments if asking is None else take(segments, asking)
+        return torch.where(own[:, None, :, None] == segments[:, None, None, :], 0.0, _MASKED)
 
 
 class StockEncoder(nn.Module):
@@ -134,10 +134,12 @@ class StockEncoder(nn.Module):
 
 def run_stock(model: Any, tile: Tile) -> Any:
     inputs = {"input_ids": tile.token_ids.long(), "attention_mask": tile.segments.long()}
-    if "token_type_ids" in inspect.signature(model.forward).parameters:
-        inputs["token_type_ids"] = tile.token_types.long()
-    return model(**inputs, return_dict=True)
+    optional = {"token_type_ids": tile.token_types.long(), "use_cache": False}
+    takes = inspect.signature(model.forward).parameters
+    return model(**inputs, **{k: v for k, v in optional.items() if k in takes}, return_dict=True)
 
 
-def take(hidden: Tensor, offsets: Tensor) -> Tensor:
-    return hidden.flatten(0, 1).index_select(0, offsets)
+def take(tokens: Tensor, offsets: Tensor) -> Tensor:
+    """From [rows, width, ...], at offsets of any shape into the flattened tile."""
+    taken = tokens.flatten(0, 1).index_select(0, offsets.flatten())
+    return taken if offsets.ndim == 1 else taken.unflatten(0, offsets.shape)

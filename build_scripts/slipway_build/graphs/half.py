@@ -6,7 +6,7 @@ whatever leads only to those or to an output. So nothing has to be recognised to
 """
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -38,7 +38,13 @@ _BEFORE_SOFTMAX = {*LAYOUT, "Add", "Sub", "Mul", "Div", "Where"}
 _BF16_OPSET, _BF16_IR_VERSION = 22, 10
 
 
-def convert(graph: Path, precision: Half, target: Path, exact: Collection[str] = ()) -> list[str]:
+def convert(
+    graph: Path,
+    precision: Half,
+    target: Path,
+    exact: Collection[str] = (),
+    metadata: Mapping[str, str] = {},
+) -> list[str]:
     """Write `target` and its own weights file. Inputs and outputs keep their names and types.
 
     Products go by the names of their outputs: those in `exact` stay in fp32, and those that went to
@@ -56,6 +62,7 @@ def convert(graph: Path, precision: Half, target: Path, exact: Collection[str] =
         editor.lower(node)
     passes.RemoveUnusedNodesPass()(model)
     passes.NameFixPass()(model)
+    model.metadata_props.update(metadata)
     save(model, target)
     target.with_name(weights_file(target.name)).touch()
     return products

@@ -6,14 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from slipway_build.graphs.encoder import (
-    PackedEncoder,
-    StockEncoder,
-    Tile,
-    family_of,
-    run_stock,
-    take,
-)
+from slipway_build.graphs.encoder import Tile, run_stock, take
+from slipway_build.graphs.families import encoder_of, family_of
 
 
 class Embedding(nn.Module):
@@ -23,8 +17,7 @@ class Embedding(nn.Module):
         self, model: Any, pooling: Sequence[str], later: Sequence[nn.Module], size: int
     ) -> None:
         super().__init__()
-        family = family_of(model.config)
-        self.encoder = PackedEncoder(model, family) if family else StockEncoder(model)
+        self.encoder = encoder_of(model)
         self.pooling = tuple(pooling)
         self.later = nn.Sequential(*later)
         self.size = size
@@ -64,12 +57,16 @@ class Scores(nn.Module):
 
     def __init__(self, model: Any, activation: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        family = family_of(model.config)
-        self.encoder = PackedEncoder(model.base_model, family) if family else None
+        self.encoder = encoder_of(model.base_model) if family_of(model.config) else None
         self.model = model
         self.activation = activation
 
     def forward(self, tile: Tile) -> Tensor:
+        if self.model.config.model_type == "bart":
+            # Its own forward looks for the last end token, which makes shapes depend on the text.
+            states = run_stock(self.model.base_model, tile).last_hidden_state
+            last_tokens = take(states, tile.spans[:, 2] - 1)
+            return self.activation(self.model.classification_head(last_tokens))
         if self.encoder is None:
             return self.activation(run_stock(self.model, tile).logits)
         return self.activation(self._logits(self.encoder(tile, keep=tile.spans[:, 0])))
@@ -79,10 +76,29 @@ class Scores(nn.Module):
         match model.config.model_type:
             case "bert":
                 return model.classifier(model.base_model.pooler(as_sequences))
+            case "deberta-v2":
+                return model.classifier(model.pooler(as_sequences))
             case "distilbert":
                 return model.classifier(model.pre_classifier(first_tokens).relu())
             case _:
                 return model.classifier(as_sequences)
+
+
+class LabelScores(nn.Module):
+    """GLiNER2's classifier: one logit for each marker, [rows, slots]."""
+
+    def __init__(self, encoder: Any, classifier: nn.Module, temperature: float) -> None:
+        super().__init__()
+        self.encoder: Any = encoder_of(encoder)
+        self.classifier = classifier
+        self.temperature = temperature
+
+    def forward(self, tile: Tile) -> Tensor:
+        return self.logits(self.encoder(tile, keep=tile.markers))
+
+    def logits(self, marker_states: Tensor) -> Tensor:
+        logits: Tensor = self.classifier(marker_states)[..., 0] / self.temperature
+        return logits
 
 
 def probability_error(found: Tensor, wanted: Tensor) -> Tensor:

@@ -82,6 +82,8 @@ class Variant:
     limits: dict[str, Limits]
     # Whether a lone item would be answered sooner on several cores.
     gains_from_width: bool = False
+    # The fewest threads that a stream should have.
+    narrowest_stream: int = 1
     # Sets it apart from the choice's other variants.
     detail: str = ""
     # Writes a slower one, to be tried if this one fails the gate.

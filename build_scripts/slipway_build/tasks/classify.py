@@ -22,7 +22,7 @@ load_test_calls = samples.load_test_calls
 
 
 def matches(source: Source) -> bool:
-    return detect.classifier_labels(source) > 1
+    return detect.classifier_labels(source) > 1 and not detect.is_nli(source)
 
 
 def load(source: Source, recipe: "Recipe") -> Checkpoint:

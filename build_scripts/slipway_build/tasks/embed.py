@@ -24,7 +24,7 @@ load_test_calls = samples.load_test_calls
 def matches(source: Source) -> bool:
     if kind := detect.declared_kind(source):
         return kind == "SentenceTransformer"
-    return any(
+    return not detect.is_gliner2(source) and any(
         name.endswith(("ForMaskedLM", "ForPreTraining"))
         or (name.endswith("Model") and not name.endswith("LMHeadModel"))
         for name in source.architectures()

@@ -39,7 +39,8 @@ def _endless(samples: Sequence[Item], vocabulary: Sequence[int], longest: int) -
         frame = rng.choice(frames)
         *ids, last = (next(tokens) if token in ordinary else token for token in frame.token_ids)
         more = list(islice(tokens, max(0, length - len(frame.token_ids))))
-        return Item([*ids, *more, last], frame.token_types + frame.token_types[-1:] * len(more))
+        types = frame.token_types + frame.token_types[-1:] * len(more)
+        return Item([*ids, *more, last], types, markers=frame.markers)
 
     while True:
         yield from (unused.pop() for _ in range(min(4, len(unused))))

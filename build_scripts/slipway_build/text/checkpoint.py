@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,11 +14,11 @@ from slipway_backend.text import batcher
 from slipway_backend.text.packing import Layout, tile_tensors
 from slipway_backend.text.scheduler import EXACT_GRAPH, MAIN_GRAPH
 from slipway_backend.text.tokenizing import TOKENIZER_FILE, Item, TokenizerSettings
-from slipway_build import loading
 from slipway_build.gate import Probe
 from slipway_build.graphs import word_table
-from slipway_build.graphs.encoder import Tile, family_of
+from slipway_build.graphs.encoder import Tile
 from slipway_build.graphs.export import export
+from slipway_build.graphs.families import family_of
 from slipway_build.graphs.files import save
 from slipway_build.int8 import planning
 from slipway_build.int8.rewriting import rewrite
@@ -34,7 +35,7 @@ from slipway_build.tasks import (
     Variant,
     Workload,
 )
-from slipway_build.text import calibration, length_limit
+from slipway_build.text import bf16, calibration, length_limit
 from slipway_build.text.samples import text_calls
 from slipway_build.text.tile_shapes import tile_profiles
 
@@ -42,9 +43,18 @@ T = TypeVar("T")
 
 _GRAPH = "encoder.onnx"
 _INT8_GRAPH = "encoder.int8.onnx"
-_AXES = {**dict.fromkeys(Tile._fields, {0: "rows", 1: "width"}), "spans": {0: "texts"}}  # noqa: RUF024
+_AXES = {
+    **{name: {0: "rows", 1: "width"} for name in Tile._fields},
+    "spans": {0: "texts"},
+    "markers": {0: "rows", 1: "slots"},
+}
 _DEFAULT_QUEUE_TOKENS = 1 << 17
 _GPU_TILE_TOKENS = 4096
+# From this size, outside the word table, one text keeps several cores busy, and a second copy of
+# the weights is too much memory.
+_HEAVY_PARAMETERS = 200_000_000
+_HEAVY_TILE_TOKENS = 512
+_HEAVY_STREAM_THREADS = 4
 _TEXTS_ALONE = 6
 _BORDERLINE = 48
 # The rest is left for bf16 around the products, and for inputs harder than calibration's.
@@ -57,15 +67,14 @@ class TextCheckpoint(ABC):
     reference: str
     # The task's module in slipway_build.tasks.
     task: Any
-    # Prefixes of the weights that this task never reads, and which may therefore be missing.
-    unused_weights: tuple[str, ...] = ()
+    # Whether a lone text should get several cores, at the cost of a second copy of the graph.
+    gains_from_width = False
 
     def __init__(self, source: Source, recipe: Recipe, model: Any, tokenizer: Any) -> None:
         if not getattr(tokenizer, "is_fast", False):
             raise SlipwayError(f"{source.label} has no tokenizer that `tokenizers` can run.")
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise SlipwayError(f"{source.label} lacks its tokenizer's vocabulary (tokenizer.json).")
-        loading.check_weights(source, model, self.unused_weights)
         self.model, self.tokenizer = model, tokenizer
         self.max_tokens = length_limit.max_tokens(source, recipe, model, tokenizer)
         tokenizer.model_max_length = self.max_tokens  # so the reference truncates as we do
@@ -73,7 +82,10 @@ class TextCheckpoint(ABC):
         self._bundled = Samples.split(self.task.read_samples(self.task.BUNDLED_SAMPLES))
         own = self.task.read_samples(Path(recipe.samples)) if recipe.samples else None
         self._own = Samples.split(own) if own else None
+        self.parameters: int = model.num_parameters(exclude_embeddings=True)
+        self._is_heavy = self.parameters >= _HEAVY_PARAMETERS
         self._on_gpu = recipe.gpu is not None
+        self._wants_int8 = recipe.precision == "int8"
         # Elsewhere, word vectors would have to be copied to another process or to the card.
         self._lifts_word_table = not self._on_gpu and not recipe.is_split
         self._queue_tokens = recipe.queue_tokens or _DEFAULT_QUEUE_TOKENS
@@ -85,8 +97,10 @@ class TextCheckpoint(ABC):
             pad_id=model.config.pad_token_id if follow_pad else tokenizer.pad_token_id or 0,
             max_width=self.max_tokens,
             positions_follow_pad=follow_pad,
-            **({"tile_tokens": _GPU_TILE_TOKENS} if self._on_gpu else {}),
         )
+        if self._on_gpu or self._is_heavy:
+            tile_tokens = _GPU_TILE_TOKENS if self._on_gpu else _HEAVY_TILE_TOKENS
+            self._layout = self._layout.model_copy(update={"tile_tokens": tile_tokens})
 
     @abstractmethod
     def module(self) -> torch.nn.Module:
@@ -170,13 +184,16 @@ class TextCheckpoint(ABC):
         order = sorted(range(len(samples)), key=doubt.__getitem__, reverse=True)
         return [samples[index] for index in order[:_BORDERLINE]]
 
-    def sequences(self, samples: Sequence[Sample]) -> list[tuple[str, ...]]:
-        """The samples as the tokenizer takes them: single texts, or pairs."""
-        return [(text,) for text in samples]
+    def items(self, samples: Sequence[Sample]) -> list[Item]:
+        """The samples as the model reads them."""
+        return list(map(self.item, samples))
+
+    def example_items(self) -> list[Item]:
+        """A longer and a shorter one, to trace the graph on."""
+        return [self.item("one two three four five six"), self.item("seven")]
 
     def workload(self) -> Workload:
-        parameters = self.model.num_parameters(exclude_embeddings=True)
-        items = int(min(256, max(32, _WORKLOAD // parameters)))
+        items = min(256, max(8, _WORKLOAD // self.parameters))
         return self.timed_calls((self._own or self._bundled).gate, items)
 
     def timed_calls(self, samples: Sequence[Sample], items: int) -> Workload:
@@ -184,8 +201,7 @@ class TextCheckpoint(ABC):
         return Workload(text_calls(evenly_spread, items), items)
 
     def export(self, folder: Path, choices: Collection[Choice]) -> dict[Choice, Variant | str]:
-        (folder / TOKENIZER_FILE).write_text(self.tokenizer.backend_tokenizer.to_str(), "utf-8")
-        assets = [TOKENIZER_FILE]
+        assets = [self.write_tokenizer(folder)]
         with step(f"Exporting the {self.graph} graph"):
             model = export(self.module(), self._example(), _AXES, batcher.OUTPUT)
             table = folder / batcher.WORD_TABLE_FILE
@@ -196,23 +212,38 @@ class TextCheckpoint(ABC):
             save(model, folder / _GRAPH)
         limits = dict.fromkeys((MAIN_GRAPH, EXACT_GRAPH), Limits(tile_profiles(self._layout)))
         plain = {MAIN_GRAPH: _GRAPH}
-        int8: Variant | str = "calibration found no layer that stays within the limit"
-        if any(choice.precision == "int8" for choice in choices):
-            with step("Calibrating int8"):
-                own = self._own.calibration if self._own else []
-                plan = self._plan_int8(own + self._bundled.calibration)
-                if plan and rewrite(folder / _GRAPH, plan, folder / _INT8_GRAPH):
-                    graphs = {MAIN_GRAPH: _INT8_GRAPH, EXACT_GRAPH: _GRAPH}
-                    int8 = Variant(graphs, plain, assets, limits)
-        floats = Variant(plain, plain, assets, limits)
-        return {choice: int8 if choice.precision == "int8" else floats for choice in choices}
+        full = Variant(plain, plain, assets, limits, self.gains_from_width)
+        if self._is_heavy:
+            full = replace(full, gains_from_width=False, narrowest_stream=_HEAVY_STREAM_THREADS)
+        variants: dict[str, Variant | str] = {}
+        precisions = {choice.precision for choice in choices}
+        if "bf16" in precisions and not self._on_gpu:
+            variants["bf16"] = bf16.variant(folder, full, halve_file=self._is_heavy)
+        if "int8" in precisions:
+            variants["int8"] = self._int8(folder, full)
+        return {choice: variants.get(choice.precision, full) for choice in choices}
+
+    def write_tokenizer(self, folder: Path) -> str:
+        (folder / TOKENIZER_FILE).write_text(self.tokenizer.backend_tokenizer.to_str(), "utf-8")
+        return TOKENIZER_FILE
+
+    def _int8(self, folder: Path, full: Variant) -> Variant | str:
+        if self._is_heavy and not self._wants_int8:
+            return "not tried: a model this large is calibrated only with --precision int8"
+        with step("Calibrating int8"):
+            own = self._own.calibration if self._own else []
+            plan = self._plan_int8(own + self._bundled.calibration)
+            if not plan or not rewrite(folder / _GRAPH, plan, folder / _INT8_GRAPH):
+                return "calibration found no layer that stays within the limit"
+        graphs = {MAIN_GRAPH: _INT8_GRAPH, EXACT_GRAPH: _GRAPH}
+        return replace(full, graphs=graphs, gains_from_width=False)
 
     def _plan_int8(self, samples: Sequence[Sample]) -> planning.Plan:
         module, distance = self.int8_target()
         vocabulary = sorted(
             {*self.tokenizer.get_vocab().values()} - {*self.tokenizer.all_special_ids}
         )
-        known = [self._item(*texts) for texts in self.sequences(samples)]
+        known = self.items(samples)
         items = calibration.items(known, vocabulary, self.max_tokens, planning.token_budget(module))
         feeds = [self._tile([[item]], exact_width=len(item.token_ids)) for item in items]
         budget = _INT8_SHARE_OF_LIMIT * self.limit
@@ -223,7 +254,7 @@ class TextCheckpoint(ABC):
             static_only=self._on_gpu,
         )
 
-    def _item(self, *texts: str) -> Item:
+    def item(self, *texts: str) -> Item:
         encoded = self.tokenizer(*texts, truncation=True)
         ids = encoded["input_ids"]
         return Item(ids, encoded.get("token_type_ids") or [0] * len(ids))
@@ -233,7 +264,7 @@ class TextCheckpoint(ABC):
         return Tile(**{name: torch.tensor(a) for name, a in tile_tensors(rows, layout).items()})
 
     def _example(self) -> Tile:
-        long, short = self._item("one two three four five six"), self._item("seven")
+        long, short = self.example_items()
         return self._tile(
             [[long], [short, short]] if self._layout.packed else [[long], [short], [short]]
         )

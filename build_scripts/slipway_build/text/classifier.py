@@ -11,7 +11,7 @@ from slipway_backend.tasks.classify import Settings
 from slipway_build.gate import Probe
 from slipway_build.graphs.heads import Scores, probability_error
 from slipway_build.int8.planning import Distance
-from slipway_build.loading import MODEL_OPTIONS, loading
+from slipway_build.loading import load_classifier, loading
 from slipway_build.recipe import Recipe
 from slipway_build.source import Source
 from slipway_build.tasks import Arguments, classify
@@ -24,16 +24,9 @@ class Classifier(TextCheckpoint):
     task = classify
 
     def __init__(self, source: Source, recipe: Recipe) -> None:
+        self._pipeline = load_classifier(source, transformers.TextClassificationPipeline)
+        model, tokenizer = self._pipeline.model, self._pipeline.tokenizer
         with loading(source):
-            model = transformers.AutoModelForSequenceClassification.from_pretrained(
-                source.folder, trust_remote_code=False, **MODEL_OPTIONS
-            )
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                source.folder, trust_remote_code=False
-            )
-            self._pipeline = transformers.TextClassificationPipeline(
-                model=model, tokenizer=tokenizer, device="cpu"
-            )
             config = model.config
             self._labels = [config.id2label[index] for index in range(config.num_labels)]
         if config.problem_type == "regression":

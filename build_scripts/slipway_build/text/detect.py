@@ -20,3 +20,13 @@ def classifier_labels(source: Source) -> int:
         return 0
     config = source.config()
     return len(config.get("id2label") or ()) or int(config.get("num_labels", 2))
+
+
+def is_gliner2(source: Source) -> bool:
+    return source.config().get("model_type") == "extractor"
+
+
+def is_nli(source: Source) -> bool:
+    """By the label that the zero-shot pipeline looks for."""
+    labels = source.config().get("label2id") or ()
+    return classifier_labels(source) > 1 and any(n.lower().startswith("entail") for n in labels)

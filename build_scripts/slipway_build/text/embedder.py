@@ -12,7 +12,7 @@ from slipway_backend.tasks.embed import Prompt, Settings
 from slipway_build.gate import Probe
 from slipway_build.graphs.heads import Embedding
 from slipway_build.int8.planning import Distance
-from slipway_build.loading import MODEL_OPTIONS, loading
+from slipway_build.loading import MODEL_OPTIONS, check_weights, loading
 from slipway_build.recipe import Recipe
 from slipway_build.source import Source
 from slipway_build.tasks import Arguments, embed
@@ -26,7 +26,6 @@ _TEXTS_A_PROMPT = 24
 class Embedder(TextCheckpoint):
     reference = f"sentence-transformers {sentence_transformers.__version__}"
     task = embed
-    unused_weights = ("pooler.",)
 
     def __init__(self, source: Source, recipe: Recipe) -> None:
         if (kind := detect.declared_kind(source)) not in (None, "SentenceTransformer"):
@@ -55,6 +54,7 @@ class Embedder(TextCheckpoint):
         self._pooling: Any = rest[0]
         self._later = rest[1:]
         self._size: Any = self._library.get_embedding_dimension()
+        check_weights(source, encoder.auto_model, unused=("pooler.",))
         super().__init__(source, recipe, encoder.auto_model, encoder.tokenizer)
 
     def module(self) -> torch.nn.Module:

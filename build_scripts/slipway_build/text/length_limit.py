@@ -8,6 +8,8 @@ from slipway_build.source import Source
 
 # Tokenizers with no stated limit report a huge one.
 _NO_LIMIT = 1 << 20
+# For a model that knows only distances. Attention's memory grows with the square of this.
+_MOST_RELATIVE = 2048
 
 
 def max_tokens(source: Source, recipe: Recipe, model: Any, tokenizer: Any) -> int:
@@ -21,6 +23,8 @@ def max_tokens(source: Source, recipe: Recipe, model: Any, tokenizer: Any) -> in
         if limit >= _NO_LIMIT:
             raise SlipwayError(f"{source.label} states no length limit. Pass --max-tokens.")
         return limit
+    if not getattr(model.config, "position_biased_input", True):
+        limit = max(limit, _MOST_RELATIVE)
     if recipe.max_tokens > limit:
         raise SlipwayError(
             f"max_tokens is {recipe.max_tokens}; this checkpoint's limit is {limit}."

@@ -9,10 +9,11 @@ import torch
 
 from slipway.errors import SlipwayError
 from slipway_backend.tasks.rerank import Settings
+from slipway_backend.text.tokenizing import Item
 from slipway_build.gate import Probe
 from slipway_build.graphs.heads import Scores, probability_error
 from slipway_build.int8.planning import Distance
-from slipway_build.loading import MODEL_OPTIONS, loading
+from slipway_build.loading import MODEL_OPTIONS, check_weights, loading
 from slipway_build.recipe import Recipe
 from slipway_build.source import Source
 from slipway_build.tasks import Arguments, Workload, rerank
@@ -40,6 +41,7 @@ class Ranker(TextCheckpoint):
         if len(self._library) > 1:
             found = ", ".join(type(module).__name__ for module in self._library)
             raise SlipwayError(f"{source.label} has the modules {found}; rerank serves only one.")
+        check_weights(source, self._library.model)
         super().__init__(source, recipe, self._library.model, self._library.tokenizer)
 
     def module(self) -> torch.nn.Module:
@@ -78,12 +80,13 @@ class Ranker(TextCheckpoint):
             for score, is_probability in self.answer(search._asdict())
         ]
 
-    def sequences(self, samples: Sequence[Search]) -> list[tuple[str, ...]]:
-        return [(query, document) for query, documents in samples for document in documents]
+    def items(self, samples: Sequence[Search]) -> list[Item]:
+        return [self.item(query, text) for query, documents in samples for text in documents]
 
     def timed_calls(self, samples: Sequence[Search], items: int) -> Workload:
-        calls = rerank.calls(samples, _TIMED_DOCUMENTS)[: items // _TIMED_DOCUMENTS]
-        return Workload(calls, len(calls) * _TIMED_DOCUMENTS)
+        each = min(items, _TIMED_DOCUMENTS)
+        calls = rerank.calls(samples, each)[: items // each]
+        return Workload(calls, len(calls) * each)
 
     def settings(self) -> dict[str, Any]:
         prefix = self._library.prompts.get(self._library.default_prompt_name, "")

@@ -1,7 +1,7 @@
 """Every shape that a tile can take, as ranges (see slipway_backend.text.packing)."""
 
 from slipway.shapes import Profile, ShapeRange
-from slipway_backend.text.packing import MAX_TEXTS, Layout, padded_width
+from slipway_backend.text.packing import MAX_TEXTS, MIN_SLOTS, Layout, padded_slots, padded_width
 from slipway_build.graphs.encoder import Tile
 
 _NARROWEST_BAND = 32
@@ -19,6 +19,8 @@ def tile_profiles(layout: Layout) -> list[Profile]:
         )
         tokens = ShapeRange((1, narrowest), (usual_rows, widest), (most_rows, widest))
         spans = ShapeRange((1, 3), (usual_rows, 3), (MAX_TEXTS, 3))
-        profiles.append({**dict.fromkeys(Tile._fields, tokens), "spans": spans})
+        least = (1, MIN_SLOTS)
+        markers = ShapeRange(least, (usual_rows, MIN_SLOTS), (most_rows, padded_slots(widest)))
+        profiles.append({**dict.fromkeys(Tile._fields, tokens), "spans": spans, "markers": markers})
         covered, bound = widest, bound * _BAND_RATIO
     return profiles

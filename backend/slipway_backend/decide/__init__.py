@@ -1,0 +1,1 @@
+"""How `decide` reads a request: for GLiNER2 checkpoints, and for NLI ones."""
