@@ -3,7 +3,7 @@ BIN := .venv/bin
 PEERS := benchmarks/.work/peers
 PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test check test-gpu bench bench-tensor clean
+.PHONY: setup demo test check test-gpu bench bench-tensor bench-decide clean
 
 setup: .venv/installed
 
@@ -33,6 +33,9 @@ bench: setup $(PEERS)/installed
 bench-tensor: setup $(PEERS)/installed
 	$(BIN)/python benchmarks/tensor.py --peer-python $(PEERS)/bin/python $(ARGS)
 
+bench-decide: setup $(PEERS)/installed
+	$(BIN)/python benchmarks/decide.py --peer-python $(PEERS)/bin/python $(ARGS)
+
 clean:
 	rm -rf .venv benchmarks/.work
 
@@ -45,5 +48,5 @@ clean:
 
 $(PEERS)/installed: constraints.txt
 	$(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/python $(PIP_INSTALL) sentence-transformers onnxscript onnxruntime openvino scikit-image
+	$(PEERS)/bin/python $(PIP_INSTALL) sentence-transformers onnxscript onnxruntime openvino scikit-image gliner2
 	@touch $@

@@ -14,13 +14,26 @@ from pathlib import Path
 
 import click
 import numpy as np
-import psutil
 from tritonclient.grpc.aio import InferenceServerClient
 
 import conventional
 import corpus
 from peers import CORES
-from race import OURS, SLIPWAY, Contestant, Course, Peer, build, fastest, note, race, spread, timed
+from race import (
+    OURS,
+    SLIPWAY,
+    Contestant,
+    Course,
+    Peer,
+    as_callers,
+    build,
+    fastest,
+    megabytes,
+    note,
+    race,
+    spread,
+    timed,
+)
 from slipway import AsyncClient, Client
 from slipway_backend import engines
 from slipway_backend.manifest import Manifest
@@ -52,7 +65,7 @@ def main(hub_id: str, peer_python: str, count: int, rounds: int) -> None:
         server = stack.enter_context(launcher.serve(repository))
         print(f"Ready in {time.perf_counter() - started:.1f} s\n")
         client = stack.enter_context(Client(server.address))
-        memory = [_megabytes(server.process.pid)]
+        memory = [megabytes(server.process.pid)]
 
         peers = {
             library: stack.enter_context(Peer(peer_python, "peers.py", checkpoint, work))
@@ -75,7 +88,7 @@ def main(hub_id: str, peer_python: str, count: int, rounds: int) -> None:
         }
         note("Bulk")
         print(f"### Bulk\n\n{race(bulk, course, rounds)}\n")
-        memory.append(_megabytes(server.process.pid))
+        memory.append(megabytes(server.process.pid))
 
         callers = {
             OURS: timed(partial(_our_callers, server.address)),
@@ -83,22 +96,16 @@ def main(hub_id: str, peer_python: str, count: int, rounds: int) -> None:
         }
         note("Concurrent callers")
         print(f"### {CALLERS} callers, one text each\n\n{race(callers, course, rounds)}\n")
-        memory.append(_megabytes(server.process.pid))
+        memory.append(megabytes(server.process.pid))
 
         with local.load(folder, deployment) as in_process:
             print(f"### A lone short text\n\n{_lone(client, in_process)}\n")
         for seed in range(20):
             callers[OURS](corpus.draw(count, 2000 + seed))
             bulk[OURS](corpus.draw(count, 3000 + seed))
-        memory.append(_megabytes(server.process.pid))
+        memory.append(megabytes(server.process.pid))
         stages = ("ready", "after bulk", "after callers", f"after {40 * count:,} more texts")
         print("Server memory, MB: " + "; ".join(map("{} {:.0f}".format, stages, memory)))
-
-
-def _megabytes(pid: int) -> float:
-    """Resident memory of Triton and its model's process."""
-    server = psutil.Process(pid)
-    return sum(process.memory_info().rss for process in (server, *server.children())) / 1e6
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
@@ -169,14 +176,7 @@ def _embed_by_command(address: str, texts: list[str]) -> np.ndarray:
 
 
 async def _as_callers(embed_one, texts: list[str]) -> np.ndarray:
-    vectors, queue = [None] * len(texts), iter(enumerate(texts))
-
-    async def caller():
-        for index, text in queue:
-            vectors[index] = await embed_one(text)
-
-    await asyncio.gather(*(caller() for _ in range(CALLERS)))
-    return np.concatenate(vectors)
+    return np.concatenate(await as_callers(embed_one, texts, CALLERS))
 
 
 def _our_callers(address: str, texts: list[str]) -> np.ndarray:

@@ -69,7 +69,7 @@ class Stock:
         self._pool = ThreadPoolExecutor(streams)
         graph = str(folder / STOCK_GRAPH)
         if library == "onnxruntime":
-            self._run = _onnxruntime(graph, cores // streams)
+            self._run = on_onnxruntime(graph, cores // streams)
         else:
             self._run = on_openvino(graph, precision, streams, cores)
 
@@ -89,7 +89,7 @@ class Stock:
         return np.concatenate(list(self._pool.map(self.padded_batch, batches)))[np.argsort(order)]
 
 
-def _onnxruntime(graph: str, threads: int):
+def on_onnxruntime(graph: str, threads: int):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

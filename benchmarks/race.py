@@ -1,15 +1,18 @@
 """The method: contestants take turns on the same inputs, and ratios are taken round by round."""
 
+import asyncio
 import json
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 # From inputs to their answers, and the seconds that it took.
 Contestant = Callable[[list], tuple[np.ndarray, float]]
@@ -50,6 +53,27 @@ def build(*arguments) -> float:
     start = time.perf_counter()
     subprocess.run([*SLIPWAY, "build", *arguments], check=True, stdout=sys.stderr)
     return time.perf_counter() - start
+
+
+def megabytes(pid: int) -> float:
+    """Resident memory of a process and all that it has started."""
+    total, root = 0, psutil.Process(pid)
+    for process in (root, *root.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total / 1e6
+
+
+async def as_callers(ask_one, items: list, callers: int) -> list:
+    """Each caller sends its next item as soon as it has an answer."""
+    answers, queue = [None] * len(items), iter(enumerate(items))
+
+    async def caller():
+        for index, item in queue:
+            answers[index] = await ask_one(item)
+
+    await asyncio.gather(*(caller() for _ in range(callers)))
+    return answers
 
 
 def timed(call: Callable[[list], np.ndarray]) -> Contestant:
@@ -97,7 +121,6 @@ def race(contestants: Mapping[str, Contestant], course: Course, rounds: int) -> 
     lines, ours = [header, "|---|---|---|---|"], next(iter(rates.values()))
     for name, own in rates.items():
         ratio = "" if name.startswith(OURS) else spread(np.divide(ours, own), 2)
-        lines.append(
-            f"| {name} | {spread(own, int(max(own) < 100))} | {ratio} | {errors[name]:.1e} |"
-        )
+        decimals = (max(own) < 100) + (max(own) < 10)
+        lines.append(f"| {name} | {spread(own, decimals)} | {ratio} | {errors[name]:.1e} |")
     return "\n".join(lines)

@@ -1,5 +1,6 @@
 """A build: source, graphs, candidates, gate, publish."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -32,6 +33,10 @@ from slipway_build.text import detect
 
 if TYPE_CHECKING:
     from slipway_build.lowering import Lowering
+
+# LiteRT's converter installs torchao, which `transformers` then imports, with complaints.
+for _talkative in ("torchao", "torch.utils._pytree"):
+    logging.getLogger(_talkative).setLevel(logging.ERROR)
 
 
 @dataclass(frozen=True)

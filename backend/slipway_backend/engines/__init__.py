@@ -9,10 +9,6 @@ from slipway.wire import Tensors
 from slipway_backend.cores import Threads
 from slipway_backend.manifest import Precision
 
-# A key of an ONNX graph's metadata. With it, the graph's casts only say how its weights are stored,
-# and the engine may round every step to bf16.
-ALL_BF16 = "slipway.all_bf16"
-
 
 class Facts(NamedTuple):
     """What is known of an engine without importing its library."""

@@ -13,7 +13,6 @@ from slipway.errors import InvalidRequest, SlipwayError
 from slipway.wire import Tensors
 from slipway_backend import cpu
 from slipway_backend.cores import Threads
-from slipway_backend.engines import ALL_BF16
 from slipway_backend.manifest import Precision
 
 # `import openvino` loads its model converter, which reports the import to an analytics service.
@@ -42,10 +41,12 @@ def load(graph: Path, precision: Precision, threads: Threads, gpu: int | None) -
     if doubles := [port for port in model.inputs if port.element_type == openvino.Type.f64]:
         raise SlipwayError(f"OpenVINO would compute the FP64 {doubles[0].any_name!r} in fp32.")
     hint = "bf16" if precision != "f32" and _has_bf16() else "f32"
-    is_mixed = precision == "bf16" and not model.has_rt_info(["framework", ALL_BF16])
-    if is_mixed and (casts := list(filter(_is_cast_to_bf16, model.get_ops()))):
+    if precision == "bf16" and (casts := list(filter(_is_cast_to_bf16, model.get_ops()))):
         hint = "dynamic"  # the graph's own types
         _centre_rounding(casts)
+    for widening in filter(_is_widened_weight, model.get_ops()):
+        # Unmarked, it would be folded into an fp32 copy, only to be rounded again.
+        widening.get_rt_info()["decompression_0"] = ""
     config = {
         # Left unset, OpenVINO would choose bf16 by itself.
         "INFERENCE_PRECISION_HINT": hint,
@@ -95,6 +96,12 @@ def _is_cast_to_bf16(node: openvino.Node) -> bool:
     return bool(
         node.get_type_name() == "Convert" and node.get_output_element_type(0) == openvino.Type.bf16
     )
+
+
+def _is_widened_weight(node: openvino.Node) -> bool:
+    if node.get_type_name() != "Convert" or node.get_input_element_type(0) != openvino.Type.bf16:
+        return False
+    return bool(node.input_value(0).node.get_type_name() == "Constant")
 
 
 def _centre_rounding(casts: list[openvino.Node]) -> None:

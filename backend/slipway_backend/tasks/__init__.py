@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from slipway import wire
 from slipway.errors import SlipwayError
-from slipway_backend import engines
+from slipway_backend import engines, mapped_files
 from slipway_backend.cores import Threads
 from slipway_backend.manifest import Deployment
 
@@ -64,6 +64,7 @@ class Model:
         )
         self._name = deployment.task
         self._task: Task = import_module(f"{__name__}.{deployment.task}").load(resources)
+        mapped_files.release(folder.resolve())  # the task has warmed its graphs up
 
     def submit(
         self, request: wire.Request, cancelled: Cancelled = lambda: False

@@ -12,15 +12,8 @@ from slipway.wire import Floats
 from slipway_backend.manifest import Record
 from slipway_backend.text.tokenizing import Item
 
-# Attention kernels work on 16 tokens at a time; other widths take a slower path.
-_WIDTH_STEP = 16
-_SIZE_STEP = 64
-# A tile's cost, in tokens: each run has a fixed part, and attention makes a token in a row this
-# wide cost double.
-_RUN_COST = 64
+# Attention makes a token in a row this wide cost double.
 _DOUBLING_WIDTH = 900
-# Rows are tried at the lead's width and up to this one, where more texts can fill the gaps.
-_WIDEST_TRIED = 128
 # Pooling takes memory for each text times each token. A power of four, as counts are padded to.
 MAX_TEXTS = 256
 MIN_SLOTS = 4
@@ -37,6 +30,12 @@ class Layout(Record):
     positions_follow_pad: bool = False
     # Large enough to bury a run's fixed cost, small enough that an urgent request waits little.
     tile_tokens: int = 1024
+    # Attention kernels work on 16 tokens at a time; other widths take a slower path.
+    width_step: int = 16
+    # The fixed part of a run's cost, in tokens.
+    run_cost: int = 64
+    # Rows are tried at the lead's width and up to this one, where more texts can fill the gaps.
+    widest_tried: int = 128
 
 
 def choose_rows(lengths: Sequence[int], lead: int, budget: int, layout: Layout) -> list[list[int]]:
@@ -45,10 +44,10 @@ def choose_rows(lengths: Sequence[int], lead: int, budget: int, layout: Layout) 
     `lengths` ascend, and the result is indices into them, row by row. It includes `lead`.
     """
     narrowest = padded_width(lengths[lead], layout)
-    widest = min(_WIDEST_TRIED, budget, layout.max_width) if layout.packed else 0
+    widest = min(layout.widest_tried, budget, layout.max_width) if layout.packed else 0
     best: list[list[int]] = []
     best_cost = math.inf
-    for width in range(narrowest, max(narrowest, widest) + 1, _WIDTH_STEP):
+    for width in range(narrowest, max(narrowest, widest) + 1, layout.width_step):
         rows: list[list[int]] = []
         tokens = fullest = 0
         for row, used in _fill_rows(lengths, lead, width, layout.packed):
@@ -56,10 +55,10 @@ def choose_rows(lengths: Sequence[int], lead: int, budget: int, layout: Layout) 
             tokens, fullest = tokens + used, max(fullest, used)
             real_width = padded_width(fullest, layout)
             cost = (
-                _RUN_COST + len(rows) * real_width * (1 + real_width / _DOUBLING_WIDTH)
+                layout.run_cost + len(rows) * real_width * (1 + real_width / _DOUBLING_WIDTH)
             ) / tokens
             fits = len(rows) == 1 or len(rows) * real_width <= budget
-            if cost < best_cost and fits and _is_usual_shape(len(rows), real_width):
+            if cost < best_cost and fits and _is_usual_shape(len(rows), real_width, layout):
                 best, best_cost = rows[:], cost
             if (len(rows) + 1) * real_width > budget:
                 break
@@ -84,14 +83,14 @@ def _fill_rows(
         position = bisect_right(left, width) - 1
 
 
-def _is_usual_shape(rows: int, width: int) -> bool:
+def _is_usual_shape(rows: int, width: int, layout: Layout) -> bool:
     """OpenVINO keeps about 2 MB of kernels for each tile size that it meets."""
-    return rows == 1 or rows * width % _SIZE_STEP == 0
+    return rows == 1 or rows * width % (4 * layout.width_step) == 0
 
 
 def padded_width(tokens: int, layout: Layout) -> int:
     """Few widths, since engines compile and keep kernels for each shape that they meet."""
-    step = max(_WIDTH_STEP, 1 << max(0, (tokens - 1).bit_length() - 4))
+    step = max(layout.width_step, 1 << max(0, (tokens - 1).bit_length() - 4))
     return min(-(-tokens // step) * step, layout.max_width)
 
 

@@ -30,7 +30,7 @@ def is_version_3(config: Any) -> bool:
 
 class EveryPair(NamedTuple):
     mask: Tensor
-    # The table's entries for the distances from width - 1 down to -width, and their opposites.
+    # The table's entries for the distances from width down to -width, and their opposites.
     falling: Tensor
     rising: Tensor
 
@@ -65,14 +65,13 @@ class DebertaLayer(Layer):
 
 
 def _skew(scores: Tensor) -> Tensor:
-    """From [..., width, 2 * width] to [..., width, width]: [i, j] is [i, width - 1 - i + j].
+    """From [..., width, 2 * width + 1] to [..., width, width]: [i, j] is [i, width - i + j].
 
-    Read in rows that are one shorter, each row starts a step earlier. That takes two block copies,
-    where a gather would move one number at a time.
+    Read as rows of `width`, those are the odd ones. So it takes one copy of whole rows, where a
+    gather would move one number at a time.
     """
     width = scores.shape[-2]
-    shifted = scores.flatten(-2).narrow(-1, width - 1, width * (2 * width - 1))
-    return torch.unflatten(shifted, -1, (width, 2 * width - 1)).narrow(-1, 0, width)
+    return torch.unflatten(scores.flatten(-2), -1, (2 * width + 1, width))[..., 1::2, :]
 
 
 class DebertaEncoder(PackedEncoder):
@@ -95,7 +94,7 @@ class DebertaEncoder(PackedEncoder):
     def view(self, segments: Tensor, asking: Tensor | None = None) -> EveryPair | FewPairs:
         mask, (rows, width) = super().view(segments, asking), segments.shape
         if asking is None:
-            distances = torch.arange(2 * width, dtype=torch.int32) - (width - 1)
+            distances = torch.arange(2 * width + 1, dtype=torch.int32) - width
             return EveryPair(mask, self._entries(-distances), self._entries(distances))
         offsets = torch.arange(rows * width, dtype=torch.int32).view(rows, 1, 1, width)
         return FewPairs(mask, self._entries(asking[:, None, :, None] - offsets).long())

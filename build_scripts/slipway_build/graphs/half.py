@@ -6,7 +6,7 @@ whatever leads only to those or to an output. So nothing has to be recognised to
 """
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -19,6 +19,7 @@ from onnx_ir.passes import common as passes
 from onnxscript import version_converter
 
 from slipway_build.graphs.files import save, weights_file
+from slipway_build.graphs.stored import rounded
 
 Half = Literal["f16", "bf16"]
 _TYPES = {"f16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
@@ -38,13 +39,7 @@ _BEFORE_SOFTMAX = {*LAYOUT, "Add", "Sub", "Mul", "Div", "Where"}
 _BF16_OPSET, _BF16_IR_VERSION = 22, 10
 
 
-def convert(
-    graph: Path,
-    precision: Half,
-    target: Path,
-    exact: Collection[str] = (),
-    metadata: Mapping[str, str] = {},
-) -> list[str]:
+def convert(graph: Path, precision: Half, target: Path, exact: Collection[str] = ()) -> list[str]:
     """Write `target` and its own weights file. Inputs and outputs keep their names and types.
 
     Products go by the names of their outputs: those in `exact` stay in fp32, and those that went to
@@ -62,7 +57,6 @@ def convert(
         editor.lower(node)
     passes.RemoveUnusedNodesPass()(model)
     passes.NameFixPass()(model)
-    model.metadata_props.update(metadata)
     save(model, target)
     target.with_name(weights_file(target.name)).touch()
     return products
@@ -104,7 +98,7 @@ def _choose(graph: ir.Graph, half: ir.DataType, exact: Collection[str]) -> list[
     """The nodes that go to half precision, in the graph's order."""
     counts = _counts(graph)
     able: set[ir.Node] = set()
-    rounded: set[ir.Value] = set()
+    narrowed: set[ir.Value] = set()
     for node in graph:
         kind, operands = _kind(node), _operands(node)
         if kind not in _PRODUCTS | _CHEAP or not _allows(kind, graph.opset_imports[""], half):
@@ -120,10 +114,10 @@ def _choose(graph: ir.Graph, half: ir.DataType, exact: Collection[str]) -> list[
             halves = [value.producer() in able for value in variables]
             # A shortcut that a convolution has rounded already may join its branch again in half.
             is_able = any(halves) and not _can_overflow(node)
-            is_able &= all(h or v in rounded for h, v in zip(halves, variables, strict=True))
+            is_able &= all(h or v in narrowed for h, v in zip(halves, variables, strict=True))
         if is_able and variables and all(t is None or _fits(t, half) for t in constants):
             able.add(node)
-            rounded.update(variables if kind in _CONVOLUTIONS else ())
+            narrowed.update(variables if kind in _CONVOLUTIONS else ())
     chosen: set[ir.Node] = set()
     for node in reversed(graph):
         readers = (use.node for output in node.outputs for use in output.uses())
@@ -263,13 +257,7 @@ class _Editor:
         if value in self._halves:
             return self._halves[value]
         if (tensor := _tensor(value)) is not None:
-            # Rounded as it is saved, so that only one tensor is in memory at a time.
-            rounded = ir.LazyTensor(
-                lambda: ir.tensor(tensor.numpy().astype(self._half.numpy())),
-                dtype=self._half,
-                shape=ir.Shape(tensor.shape.numpy()),
-            )
-            half = _add_weights(self._graph, self._name(value), rounded)
+            half = _add_weights(self._graph, self._name(value), rounded(tensor, self._half))
         else:
             cast = self._cast(value, self._half, value)
             half = cast.outputs[0]

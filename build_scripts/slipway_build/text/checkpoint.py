@@ -49,11 +49,12 @@ _AXES = {
     "markers": {0: "rows", 1: "slots"},
 }
 _DEFAULT_QUEUE_TOKENS = 1 << 17
-_GPU_TILE_TOKENS = 4096
+_GPU_TILES = {"tile_tokens": 4096}
 # From this size, outside the word table, one text keeps several cores busy, and a second copy of
 # the weights is too much memory.
 _HEAVY_PARAMETERS = 200_000_000
-_HEAVY_TILE_TOKENS = 512
+# Its tokens cost so much that padding matters more than attention's kernels or a run's overhead.
+_HEAVY_TILES = {"tile_tokens": 512, "width_step": 8, "run_cost": 24, "widest_tried": 192}
 _HEAVY_STREAM_THREADS = 4
 _TEXTS_ALONE = 6
 _BORDERLINE = 48
@@ -99,8 +100,9 @@ class TextCheckpoint(ABC):
             positions_follow_pad=follow_pad,
         )
         if self._on_gpu or self._is_heavy:
-            tile_tokens = _GPU_TILE_TOKENS if self._on_gpu else _HEAVY_TILE_TOKENS
-            self._layout = self._layout.model_copy(update={"tile_tokens": tile_tokens})
+            self._layout = self._layout.model_copy(
+                update=_GPU_TILES if self._on_gpu else _HEAVY_TILES
+            )
 
     @abstractmethod
     def module(self) -> torch.nn.Module:
