@@ -42,7 +42,7 @@ def sources(tmp_path_factory):
         "rerank": checkpoints.ranker(folder / "rerank"),
         "classify": checkpoints.classifier(folder / "classify", "distilbert"),
         "decide": checkpoints.extractor(folder / "decide"),
-        "nli": checkpoints.nli(folder / "nli"),
+        "nli": checkpoints.nli(folder / "nli", initializer_range=0.3),
         "tensor": onnx_graphs.words(folder / "tensor.onnx"),
         "tags": checkpoints.classifier(
             folder / "tags", "roberta", "abcde", problem_type="multi_label_classification"

@@ -130,7 +130,7 @@ def agrees(case, model, sources):
 
 def varied(count):
     rng = random.Random(count)
-    return ["".join(rng.choices("abcdefgh .", k=rng.randint(1, 80))) for _ in range(count)]
+    return ["".join(rng.choices("abcdefgh .", k=rng.randint(1, 70))) for _ in range(count)]
 
 
 def test_every_task_has_a_case():

@@ -116,7 +116,7 @@ def test_a_gpu_target_without_a_gpu_says_what_to_run_where(sources, tmp_path):
 
 def options_for(task, tmp_path):
     if task != "tensor":
-        return {}
+        return {"tolerance": 0.2}  # so that some layers go to int8
     np.savez(tmp_path / "samples.npz", **words_inputs(20, 8))
     return {"shapes": {"ids": "1x8:16x8:256x8"}, "samples": str(tmp_path / "samples.npz")}
 
