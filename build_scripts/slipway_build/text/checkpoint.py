@@ -137,7 +137,9 @@ class TextCheckpoint(ABC):
         return {}
 
     def close(self) -> None:
-        del self.model
+        # onnxscript's global rules keep the last graph that they saw, and so these tensors.
+        for weights in self.model.parameters():
+            weights.data = torch.empty(0)
 
     def evidence(self) -> Evidence:
         stored = self.probes(self._bundled.gate, "bundled samples")

@@ -84,10 +84,6 @@ class Decider(TextCheckpoint):
         some = samples[:: -(-len(samples) * self.passes // items)]
         return Workload(decide.by_tasks(decide.with_tasks(some, self._spare)), len(some))
 
-    def close(self) -> None:
-        super().close()
-        del self._answer  # a cycle, which would keep the model in memory
-
     def _read(self, text: str, tasks: object) -> list[Item]:
         return self._reader.items(Request({}, {"truncate": True}), [text], schema.parse(tasks))
 

@@ -119,10 +119,6 @@ class Gliner(Decider):
         variant = Variant(graphs, {}, assets, limits, narrowest_stream=window.NARROWEST_STREAM)
         return dict.fromkeys(choices, variant)
 
-    def close(self) -> None:
-        super().close()
-        del self._library
-
 
 def _refuse_code(source: Source) -> None:
     """The library would trust the encoder's own code, and offer to run the tokenizer's."""
