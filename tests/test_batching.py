@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 import checkpoints
 from slipway import SlipwayError
 from slipway.wire import Request
+from slipway_backend import mapped_files
 from slipway_backend.cores import CoreShare, Threads
 from slipway_backend.manifest import Manifest
 from slipway_backend.tasks import Resources, embed
@@ -55,9 +57,10 @@ def test_pairs_are_truncated_as_transformers_does(model_type, side):
     st.lists(st.lists(st.integers(1, 300), min_size=1, max_size=40), min_size=1, max_size=6),
     st.booleans(),
     st.integers(1, 3),
+    st.sampled_from([8, 16]),
 )
-def test_every_text_runs_once_whole_and_on_its_graph(requests, packed, idle_streams):
-    layout = LAYOUT.model_copy(update={"packed": packed})
+def test_every_text_runs_once_whole_and_on_its_graph(requests, packed, idle_streams, width_step):
+    layout = LAYOUT.model_copy(update={"packed": packed, "width_step": width_step})
     scheduler, jobs, seen = Scheduler(layout), [job(lengths) for lengths in requests], []
     for queued in jobs:
         scheduler.add(queued)
@@ -163,9 +166,10 @@ def test_work_that_nobody_waits_for_is_dropped(batcher, graph):
     assert 6 not in graph.seen
 
 
-@given(st.integers(1, 256), st.none() | st.integers(1, 300))
-def test_threads_fit_the_cores(cores, streams):
-    threads = Threads.fit(streams, cores)
+@given(st.integers(1, 256), st.none() | st.integers(1, 300), st.integers(1, 8))
+def test_threads_fit_the_cores(cores, streams, narrowest):
+    threads = Threads.fit(streams, cores, narrowest=narrowest)
+    assert streams or threads.per_stream >= min(narrowest, cores)
     assert cores / 2 <= threads.streams * threads.per_stream <= cores
 
 
@@ -204,3 +208,18 @@ def test_an_engines_first_run_is_alone(repository, tmp_path):
         Resources(folder, settings, {MAIN_GRAPH: Slow()}, Threads(2, 2, 1), tmp_path)
     ).close()
     assert starts[1] >= ends[0]
+
+
+def test_released_weights_leave_memory_and_come_back(tmp_path):
+    def resident():
+        maps = psutil.Process().memory_maps()
+        return sum(mapped.rss for mapped in maps if mapped.path.endswith("read.npy"))
+
+    for name in ("read.npy", "changed.npy"):
+        np.save(tmp_path / name, np.ones(1 << 20))
+    read, changed = np.load(tmp_path / "read.npy", "r"), np.load(tmp_path / "changed.npy", "c")
+    changed += read
+    assert resident() >= read.nbytes
+    mapped_files.release(tmp_path.resolve())
+    assert resident() == 0
+    assert (read.sum(), changed.sum()) == (1 << 20, 2 << 20)

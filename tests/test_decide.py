@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from enum import Enum
 
 import gliner2
 import numpy as np
@@ -108,6 +109,15 @@ def test_nli_scores_are_the_pipelines(client, sources, task, options):
         np.testing.assert_allclose(list(answer["task"].scores.values()), ordered, atol=2e-5)
 
 
+def test_labels_may_come_in_any_ordered_collection(client):
+    wanted = client.decide("decide", ["text"], {"t": COLOURS})
+    kinds = Enum("Kinds", {label: label for label in COLOURS}, type=str)
+    for labels in (np.array(COLOURS), dict.fromkeys(COLOURS).keys(), kinds):
+        assert client.decide("decide", ["text"], {"t": labels}) == wanted
+    with pytest.raises(InvalidRequest, match="it must be a list"):
+        client.decide("decide", ["text"], {"t": set(COLOURS)})
+
+
 def many(count):
     return [f"{index}" for index in range(count)]
 
@@ -116,7 +126,8 @@ BAD_TASKS = [
     ({}, "tasks is {}; it must give each task's labels"),
     (["a", "b"], "tasks is .*; it must give each task's labels"),
     ({"t": []}, r"tasks\['t'\] has no labels"),
-    ({"t": {"multi_label": True}}, r"tasks\['t'\] has no labels"),
+    ({"t": {"label": ["a"]}}, "unknown option 'label'"),
+    ({"t": {"a": None}}, "The description of the label 'a' .* must be a string"),
     ({"t": "a,b"}, "has labels 'a,b'; it must be a list"),
     ({"t": ["a", "b", "a"]}, "repeats the label 'a'"),
     ({"t": ["a", " "]}, r"A label of tasks\['t'\] is blank"),
@@ -131,7 +142,10 @@ BAD_TASKS = [
     ({"t": {"labels": ["a"], "top_k": 0}}, "has top_k 0; it must be a whole number from 1"),
     ({"t": {"labels": ["a"], "multi_label": "no"}}, "it must be true or false"),
     ({"t": {"labels": ["a"], "multilabel": True}}, "unknown option 'multilabel'; the options are"),
-    ({"t": {"labels": ["a"], "threshold": 0.1, "cls_threshold": 0.2}}, "repeats the option"),
+    (
+        {"t": {"labels": ["a"], "threshold": 0.1, "cls_threshold": 0.2}},
+        "has both threshold and cls_threshold",
+    ),
     ({"t": {"labels": ["a"], "examples": ["ab"]}}, r"a list of \[text, label\] pairs"),
     ({"t": {"labels": ["a"], "prompt": "x" * 300_000}}, "over 262,144 bytes"),
     ({"x": {"labels": ["a"], "prompt": "y"}, "x: y": ["b"]}, r"collides with tasks\['x: y'\]"),
@@ -197,13 +211,14 @@ def test_the_command_gives_the_clients_answers(client, server, tmp_path):
         for name, printed in json.loads(line)["tasks"].items():
             assert printed["labels"] == decisions[name].labels
             assert printed["scores"] == pytest.approx(decisions[name].scores, abs=1e-5)
-    assert slipway(*call, "hi", "--task", "t=\x1b[2J").stdout == "t:  [2J 1.000  hi\n"
+    assert slipway(*call, "hi", "--task", "\x1b[2J=a,b").stdout.startswith(" [2J: ")
     for bad, message in [
         ([], "Give tasks"),
+        (["--task", "t=a", "b"], "has one label"),
         (["--task", "a,b"], "NAME=LABEL,LABEL"),
-        (["--task", "t=a", "--multi", "t=b"], "Two tasks are named 't'"),
-        (["--task", "t=a", "--threshold", 0.2], "apply to --multi"),
-        (["--task", "t=a", "word " * 600], "Text 2 has 6"),
+        (["--task", "t=a,b", "--multi", "t=b"], "Two tasks are named 't'"),
+        (["--task", "t=a,b", "--threshold", 0.2], "apply to --multi"),
+        (["--task", "t=a,b", "word " * 600], "Text 2 has 6"),
     ]:
         assert message in refusal(*call, "text", *bad)
 
@@ -270,6 +285,15 @@ def test_own_samples_and_a_longer_limit(build, sources, package, tmp_path):
 def test_builds_that_cannot_work_say_why(build, sources, tmp_path, source, options, message):
     with pytest.raises(SlipwayError, match=message):
         build(sources[source], "--repo", tmp_path, *options)
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "model.safetensors"])
+def test_a_missing_file_is_named(build, sources, tmp_path, file):
+    """With no vocabulary, the reference reads every word as unknown too, and the gate passes."""
+    folder = shutil.copytree(sources["decide"], tmp_path / "source")
+    (folder / file).unlink()
+    with pytest.raises(SlipwayError, match=f"lacks its .*{file}"):
+        build(folder, "--repo", tmp_path / "models", *QUICK)
 
 
 def test_an_encoders_own_code_is_not_run(build, sources, tmp_path):

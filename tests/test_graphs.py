@@ -1,6 +1,7 @@
 """Every architecture, pooling and precision, on both engines, against the makers' libraries."""
 
 import os
+import re
 
 import onnx
 import pytest
@@ -10,6 +11,7 @@ from sentence_transformers.sentence_transformer import modules
 import checkpoints
 from checkpoints import PROMPTS, WIDTH, classifier, embedder, extractor, nli, ranker, transformer
 from harness import slipway
+from slipway import SlipwayError
 from slipway_backend import cpu, engines
 from slipway_backend.manifest import Deployment, Manifest
 from slipway_build import gate, launcher, local, tasks
@@ -18,6 +20,9 @@ from slipway_build.repository import Repository
 from slipway_build.source import Source
 
 needs_int8 = pytest.mark.skipif(not cpu.has_int8(), reason="this CPU has no 8-bit products")
+needs_bf16 = pytest.mark.skipif(
+    "bf16" not in engines.get("openvino").precisions(None), reason="no bf16 here"
+)
 
 EVERY_POOLING = modules.Pooling.POOLING_MODES
 # Short texts then reach the shared buckets, and past the last.
@@ -124,7 +129,7 @@ def test_int8_really_rounds_and_passes(case, tmp_path):
     assert sum(node.op_type == "DequantizeLinear" for node in nodes) >= 6
 
 
-@pytest.mark.skipif("bf16" not in engines.get("openvino").precisions(None), reason="no bf16 here")
+@needs_bf16
 def test_a_cpu_without_the_precision_runs_in_f32(build, tmp_path):
     root = tmp_path / "models"
     build(checkpoints.embedder(tmp_path / "half"), "--repo", root, "--precision", "bf16")
@@ -147,3 +152,29 @@ def test_a_cpu_without_int8_runs_the_plain_graph(tmp_path, monkeypatch):
 def test_a_checkpoint_without_prompts_offers_none(tmp_path):
     source = Source("checkpoint", embedder(tmp_path), None)
     assert tasks.get("embed").load(source, Recipe(source="checkpoint")).settings()["prompts"] == {}
+
+
+@needs_bf16
+def test_a_heavy_model_stores_bf16_and_is_not_calibrated_unasked(build, tmp_path, monkeypatch):
+    monkeypatch.setattr("slipway_build.text.checkpoint._HEAVY_PARAMETERS", 0)
+    source = Source("checkpoint", CASES["decide tuned deberta-v2"](tmp_path / "heavy"), None)
+    checkpoint = tasks.get("decide").load(source, Recipe(source="checkpoint"))
+    (reason,) = checkpoint.export(tmp_path, [tasks.Choice("openvino", "int8")]).values()
+    assert "only with --precision int8" in reason
+    build(source.folder, "--repo", tmp_path / "models", "--precision", "bf16")
+    folder = Repository(tmp_path / "models").require("heavy")
+    manifest = Manifest.read(folder)
+    assert manifest.deployment.graphs == {"encoder": "encoder.bf16.onnx"}
+    assert manifest.served_verdict.error > 1e-5
+    half, full = ((folder / f"encoder{kind}.onnx.data").stat().st_size for kind in (".bf16", ""))
+    assert half < 0.6 * full
+
+
+@needs_bf16
+def test_bf16_that_fails_is_tried_in_the_products_only(build, tmp_path):
+    with pytest.raises(SlipwayError, match="No candidate passed") as refusal:
+        build(
+            embedder(tmp_path / "e"), "--repo", tmp_path, "--precision", "bf16", "--tolerance", 1e-9
+        )
+    everywhere, in_products = map(float, re.findall(r"cosine is (\S+);", str(refusal.value)))
+    assert in_products < everywhere

@@ -126,7 +126,10 @@ def choose(results: Sequence[Candidate]) -> tuple[int, list[Candidate]]:
         if result.items_per_second and not result.lost_because
     }
     if not passed:
-        reasons = "".join(f"\n  {r.engine} {r.precision}: {r.lost_because}" for r in results)
+        reasons = "".join(
+            f"\n  {r.engine} {f'{r.precision} {r.detail}'.strip()}: {r.lost_because}"
+            for r in results
+        )
         raise SlipwayError(f"No candidate passed, so nothing was published.{reasons}")
     winner = max(passed, key=passed.__getitem__)
     explained = list(results)

@@ -82,7 +82,8 @@ def decide(
         ]
 
     def work(size: int) -> int:
-        return labels * (size + _HYPOTHESIS_BYTES)
+        """At most, for either kind of model: GLiNER2 reads all the tasks beside each text."""
+        return labels * (size + _HYPOTHESIS_BYTES) + len(shared["tasks"])
 
     questions = schema.parse(tasks)
     shared, labels = {"tasks": schema.to_json(questions)}, schema.label_count(questions)

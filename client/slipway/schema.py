@@ -2,10 +2,12 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal, TypedDict
+
+import numpy as np
 
 from slipway import wire
 from slipway.errors import InvalidRequest
@@ -117,7 +119,7 @@ def _refuse_repeats(subject: str, kind: str, names: Sequence[str]) -> None:
 def _question(name: str, task: object) -> Question:
     subject = _subject(name)
     has_options = isinstance(task, Mapping) and (
-        "labels" in task or not all(isinstance(value, str) for value in task.values())
+        "labels" in task or any(map(_is_list, task.values()))
     )
     options = _options(subject, task) if has_options else {"labels": task}
 
@@ -139,9 +141,11 @@ def _question(name: str, task: object) -> Question:
                 f"{subject} has descriptions in both labels and label_descriptions."
             )
         described = written
-    multi_label = option("multi_label", False, lambda v: isinstance(v, bool), "true or false")
+    multi_label = option(
+        "multi_label", False, lambda v: isinstance(v, bool | np.bool_), "true or false"
+    )
     activations = ("auto", "sigmoid", "softmax")
-    activation = option("activation", "auto", activations.__contains__, ", ".join(activations))
+    activation = option("activation", "auto", activations.__contains__, "auto, sigmoid or softmax")
     threshold = option("threshold", 0.5, lambda v: _is(Real, v) and 0 <= v <= 1, "from 0 to 1")
     top_k = option("top_k", None, lambda v: _is(Integral, v) and v >= 1, "a whole number from 1")
     examples = option("examples", (), _are_pairs, "a list of [text, label] pairs")
@@ -149,14 +153,14 @@ def _question(name: str, task: object) -> Question:
     return Question(
         name=name,
         labels=labels,
-        multi_label=multi_label,
+        multi_label=bool(multi_label),
         threshold=float(threshold),
         top_k=top_k and min(int(top_k), MAX_LABELS),
         activation=activation.replace("auto", "sigmoid" if multi_label else "softmax"),
         prompt=_text(f"The prompt of {subject}", option("prompt", "", lambda _: True, "")),
         # Like gliner2, leave out those of other labels: one pool may serve many tasks.
         label_descriptions={
-            label: _text(f"A description in {subject}", text)
+            label: _text(f"The description of the label {label!r:.60} in {subject}", text)
             for label, text in described.items()
             if label in known
         },
@@ -169,13 +173,15 @@ def _question(name: str, task: object) -> Question:
 
 
 def _options(subject: str, written: Any) -> dict[str, Any]:
+    for theirs, ours in _GLINER2_NAMES.items():
+        if theirs in written and ours in written:
+            raise InvalidRequest(f"{subject} has both {ours} and {theirs}, which are one option.")
     keys = [_GLINER2_NAMES.get(key, key) for key in written]
-    _refuse_repeats(subject, "option", keys)
     for key in keys:
         if key not in TaskOptions.__annotations__:
             raise InvalidRequest(
                 f"{subject} has the unknown option {key!r:.60}; the options are "
-                f"{', '.join(TaskOptions.__annotations__)}. A label's description must be a string."
+                f"{', '.join(TaskOptions.__annotations__)}."
             )
     return dict(zip(keys, written.values(), strict=True))
 
@@ -185,7 +191,9 @@ def _is(kind: type, value: object) -> bool:
 
 
 def _is_list(value: object) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    """Or anything else that has an order, like an array or an enumeration."""
+    is_other = isinstance(value, str | bytes | set | frozenset | Mapping)
+    return isinstance(value, Collection) and not is_other and getattr(value, "ndim", 1) > 0
 
 
 def _is_collection(value: object) -> bool:

@@ -79,8 +79,9 @@ class Tokenizer:
             seconds += self._tokenizer.encode_batch_fast([hypothesis], add_special_tokens=False)
             if len(seconds[-1]) + framing >= limit:
                 raise InvalidRequest(
-                    f"The hypothesis {hypothesis!r:.60} has {len(seconds[-1]) + framing:,} tokens; "
-                    f"the limit is {limit:,} with the text, and truncation cuts only the text."
+                    f"The hypothesis that starts {hypothesis[:60]!r} has "
+                    f"{len(seconds[-1]) + framing:,} tokens; the limit is {limit:,} with the text, "
+                    "and truncation cuts only the text."
                 )
         firsts = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         beside = max(map(len, seconds)) + framing

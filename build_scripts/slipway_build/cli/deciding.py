@@ -61,6 +61,11 @@ def decide(
         for task, labels in map(_split, flags):
             if task in tasks:
                 raise click.UsageError(f"Two tasks are named {task!r}.")
+            if len(labels) == 1 and not settings:
+                raise click.UsageError(
+                    f"--task {task} has one label, so there is nothing to choose. Put commas "
+                    "between labels, or score one alone with --multi."
+                )
             tasks[task] = {"labels": labels, **settings}
     if not tasks:
         raise click.UsageError("Give tasks, like --task team=billing,support, or --tasks FILE.")
@@ -87,7 +92,7 @@ def _split(flag: str) -> tuple[str, list[str]]:
     if not equals:
         raise click.UsageError(
             f'{flag!r}: write a task as NAME=LABEL,LABEL, with "quotes" around a label that has '
-            "a comma."
+            "a comma. For a file, use --tasks."
         )
     return task.strip(), [label.strip() for label in row]
 

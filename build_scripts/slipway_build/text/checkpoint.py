@@ -56,6 +56,7 @@ _HEAVY_PARAMETERS = 200_000_000
 # Its tokens cost so much that padding matters more than attention's kernels or a run's overhead.
 _HEAVY_TILES = {"tile_tokens": 512, "width_step": 8, "run_cost": 24, "widest_tried": 192}
 _HEAVY_STREAM_THREADS = 4
+_HEAVY_QUEUE_TOKENS = 1 << 15
 _TEXTS_ALONE = 6
 _BORDERLINE = 48
 # The rest is left for bf16 around the products, and for inputs harder than calibration's.
@@ -74,7 +75,11 @@ class TextCheckpoint(ABC):
     def __init__(self, source: Source, recipe: Recipe, model: Any, tokenizer: Any) -> None:
         if not getattr(tokenizer, "is_fast", False):
             raise SlipwayError(f"{source.label} has no tokenizer that `tokenizers` can run.")
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
+        # Without its file, `transformers` makes one of special tokens, and all words are unknown.
+        if tokenizer.get_vocab().keys() <= {
+            *tokenizer.all_special_tokens,
+            *tokenizer.get_added_vocab(),
+        }:
             raise SlipwayError(f"{source.label} lacks its tokenizer's vocabulary (tokenizer.json).")
         self.model, self.tokenizer = model, tokenizer
         self.max_tokens = length_limit.max_tokens(source, recipe, model, tokenizer)
@@ -89,7 +94,9 @@ class TextCheckpoint(ABC):
         self._wants_int8 = recipe.precision == "int8"
         # Elsewhere, word vectors would have to be copied to another process or to the card.
         self._lifts_word_table = not self._on_gpu and not recipe.is_split
-        self._queue_tokens = recipe.queue_tokens or _DEFAULT_QUEUE_TOKENS
+        is_slow = self._is_heavy and not self._on_gpu
+        usual_queue = _HEAVY_QUEUE_TOKENS if is_slow else _DEFAULT_QUEUE_TOKENS
+        self._queue_tokens = recipe.queue_tokens or usual_queue
         family = family_of(model.config)
         self.graph = f"{'tuned' if family else 'stock'} {model.config.model_type}"
         follow_pad = bool(family and family.positions_follow_pad)

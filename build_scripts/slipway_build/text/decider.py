@@ -40,8 +40,11 @@ class Decider(TextCheckpoint):
         self._spare = list(filter(self._is_readable, decide.bundled_tasks()))
         if not self._spare:
             raise SlipwayError(f"max_tokens is {self.max_tokens}, too few for a task and a text.")
-        if self._own:
-            self.items([*self._own.gate, *self._own.calibration])  # refuse before the long steps
+        for text, tasks in [*self._own.gate, *self._own.calibration] if self._own else []:
+            try:
+                self._read("", tasks or self._spare[0])
+            except InvalidRequest as error:
+                raise SlipwayError(f"The sample that starts {text[:40]!r}: {error}") from None
         count = max(_FEWEST_GATED, _GATED // (self.parameters * self.passes))
         gated = self._bundled.gate
         self._bundled = replace(self._bundled, gate=gated[:: max(1, len(gated) // count)])

@@ -16,6 +16,7 @@ from slipway_backend.decide.prompt import Markers
 from slipway_backend.engines import ENGINES
 from slipway_backend.tasks.decide import Settings
 from slipway_backend.text.batcher import WORD_TABLE_FILE
+from slipway_backend.text.tokenizing import TOKENIZER_FILE
 from slipway_build.graphs import window
 from slipway_build.graphs.deberta import DebertaEncoder
 from slipway_build.graphs.heads import LabelScores, probability_error
@@ -43,7 +44,7 @@ class Gliner(Decider):
     reference = f"gliner2 {gliner2.__version__}"
 
     def __init__(self, source: Source, recipe: Recipe) -> None:
-        _refuse_code(source)
+        _check_files(source)
         logging.getLogger("gliner2").setLevel(logging.ERROR)
         with loading(source):
             self._library = gliner2.AutoExtractor.from_pretrained(
@@ -120,8 +121,12 @@ class Gliner(Decider):
         return dict.fromkeys(choices, variant)
 
 
-def _refuse_code(source: Source) -> None:
-    """The library would trust the encoder's own code, and offer to run the tokenizer's."""
+def _check_files(source: Source) -> None:
+    if not source.has("model.safetensors") and not source.has("pytorch_model.bin"):
+        raise SlipwayError(f"{source.label} lacks its weights (model.safetensors).")
+    if source.has(TOKENIZER_FILE):
+        source.json(TOKENIZER_FILE)  # for an error that names the file
+    # The library would trust the encoder's own code, and offer to run the tokenizer's.
     for name in (_ENCODER_CONFIG, "tokenizer_config.json"):
         settings = source.json(name)
         if isinstance(settings, dict) and "auto_map" in settings:
