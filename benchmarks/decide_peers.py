@@ -7,7 +7,7 @@ import json
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import gliner2
@@ -107,7 +107,7 @@ def as_rows(answers: list) -> np.ndarray:
 def main() -> None:
     source, folder = sys.argv[1], Path(sys.argv[2])
     replies, sys.stdout = sys.stdout, sys.stderr
-    package, stock, pool = cache(Package), cache(Stock), cache(ThreadPoolExecutor)
+    package, stock, pool = cache(Package), lru_cache(3)(Stock), cache(ThreadPoolExecutor)
     prompts = SchemaTransformer(source)
     for line in sys.stdin:
         asked = json.loads(line)
