@@ -46,8 +46,8 @@ BUILDS = {
 }
 # Each with the streams and batch sizes to try on the mixed stream.
 PEERS = {
-    ("gliner2", "f32"): [(1, 4), (1, 8)],
-    ("gliner2", "bf16"): [(1, 4), (1, 8)],
+    ("gliner2", "f32"): [(1, 1), (1, 2), (1, 4)],
+    ("gliner2", "bf16"): [(1, 1), (1, 2), (1, 4)],
     ("onnxruntime", "f32"): [(1, 1), (CORES, 1), (CORES, 2)],
     ("openvino", "f32"): [(1, 1), (CORES, 1), (CORES, 2)],
     ("openvino", "bf16"): [(1, 1), (1, 4), (CORES, 1), (CORES, 2), (CORES, 4)],
@@ -59,8 +59,9 @@ PEERS = {
 @click.option("--peer-python", required=True, help="The Python of the peers' environment.")
 @click.option("--work", type=Path, default=Path(__file__).with_name(".work") / "decide")
 @click.option("--only", multiple=True, help="Race only this peer library. May be repeated.")
+@click.option("--lone/--no-lone", default=True, help="Time lone requests too.")
 @click.option("--rounds", default=5)
-def main(builds: tuple, peer_python: str, work: Path, only: tuple, rounds: int) -> None:
+def main(builds: tuple, peer_python: str, work: Path, only: tuple, lone: bool, rounds: int) -> None:
     source = work / "checkpoint"
     if not source.exists():
         decide_source.write(source)
@@ -91,7 +92,7 @@ def main(builds: tuple, peer_python: str, work: Path, only: tuple, rounds: int) 
             )
 
         raced = {kind: grid for kind, grid in PEERS.items() if not only or kind[0] in only}
-        for tokens, count in LONE.items():
+        for tokens, count in LONE.items() if lone else ():
             ours = {name: timed(partial(_in_turn, s.address)) for name, s in servers.items()}
             peers = {" ".join(kind): peer(*kind) for kind in raced}
             table = race(ours | peers, course(requests.of_length(tokens, 2 * count), count), rounds)
