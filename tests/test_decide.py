@@ -18,7 +18,7 @@ from harness import QUICK, refusal, slipway
 from slipway import Client, InvalidRequest, SlipwayError
 from slipway_backend import engines
 from slipway_backend.manifest import Manifest
-from slipway_build import launcher, local
+from slipway_build import gate, launcher, local
 from slipway_build.repository import Repository
 
 # From a few tokens to past 128 and 256, where distances share buckets.
@@ -261,6 +261,15 @@ def test_windows_hold_the_contract_and_the_smallest_runs(build, sources, package
             assert_results(found, package(TEXTS, tasks), tolerance=0.01)
         with pytest.raises(InvalidRequest, match="33 labels in all; this model's windows hold 32"):
             client.decide("decide", ["text"], {"t": many(33)})
+
+
+def test_the_gate_asks_about_close_calls(repository):
+    def doubt(label):
+        probes = gate.read(Repository(repository).require("nli") / gate.FILE_NAME)
+        answers = [a for probe in probes if label in probe.label for a in probe.expected]
+        return np.median([min(scores.values()) for answer in answers for scores in answer.values()])
+
+    assert doubt("close calls") > max(0.45, doubt("mixed batch"))
 
 
 def test_own_samples_and_a_longer_limit(build, sources, package, tmp_path):

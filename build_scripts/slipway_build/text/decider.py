@@ -1,10 +1,15 @@
 """What GLiNER2 and NLI checkpoints share in a build: their samples are texts with tasks."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
+from operator import itemgetter
 from typing import Any
+
+import torch
 
 from slipway import InvalidRequest, SlipwayError, schema
 from slipway.schema import Question
@@ -23,6 +28,7 @@ from slipway_build.text.samples import excerpts
 _GATED = 48 * 300_000_000
 _FEWEST_GATED = 24
 _TEXTS_ALONE = 4
+_TINY = 1e-30
 
 
 class Decider(TextCheckpoint):
@@ -69,12 +75,34 @@ class Decider(TextCheckpoint):
         vague = [Case(text, case.tasks) for text, case in zip(unclear, cases, strict=False)]
         edges, tasks = self.edge_texts(texts), self._spare[0]
         mixed = [*cases, *vague, *(Case(text, tasks) for text in edges.values())]
+        close = decide.by_tasks(filter(None, map(self._close_call, cases)))
         few = cases[:: max(1, len(cases) // _TEXTS_ALONE)]
         return [
             *(self.probe(f"{origin} in a mixed batch", **call) for call in decide.by_tasks(mixed)),
+            *(self.probe(f"close calls made of {origin}", **call) for call in close),
             *(self.probe(f"{name} alone", texts=[t], tasks=tasks) for name, t in edges.items()),
             *(self.probe(f"one of {origin} alone", texts=[t], tasks=own) for t, own in few),
         ]
+
+    def _close_call(self, case: Case) -> Case | None:
+        """A choice between the two labels that the reference scores most alike.
+
+        A probability near 0 or 1 hides all but gross errors, and a good model gives few others.
+        """
+        with torch.inference_mode():
+            (answer,) = self.answer({"texts": [case.text], "tasks": case.tasks})
+        pairs = [
+            (math.log(max(high, _TINY) / max(low, _TINY)), question, [one, other])
+            for question in schema.parse(case.tasks)
+            for (one, low), (other, high) in pairwise(
+                sorted(answer[question.name].items(), key=itemgetter(1))
+            )
+        ]
+        if not pairs:
+            return None
+        _, question, labels = min(pairs, key=itemgetter(0))
+        choice = replace(question, labels=labels, multi_label=False, activation="softmax")
+        return Case(case.text, schema.from_json(schema.to_json([choice])))
 
     def items(self, samples: Sequence[Case]) -> list[Item]:
         cases = decide.with_tasks(samples, self._spare)
