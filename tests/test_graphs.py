@@ -174,7 +174,13 @@ def test_a_heavy_model_stores_bf16_and_is_not_calibrated_unasked(build, tmp_path
 def test_bf16_that_fails_is_tried_in_the_products_only(build, tmp_path):
     with pytest.raises(SlipwayError, match="No candidate passed") as refusal:
         build(
-            embedder(tmp_path / "e"), "--repo", tmp_path, "--precision", "bf16", "--tolerance", 1e-9
+            embedder(tmp_path / "e"),
+            "--repo",
+            tmp_path / "models",
+            "--precision",
+            "bf16",
+            "--tolerance",
+            1e-9,
         )
     everywhere, in_products = map(float, re.findall(r"cosine is (\S+);", str(refusal.value)))
     assert in_products < everywhere
