@@ -183,4 +183,5 @@ def test_bf16_that_fails_is_tried_in_the_products_only(build, tmp_path):
             1e-9,
         )
     everywhere, in_products = map(float, re.findall(r"cosine is (\S+);", str(refusal.value)))
-    assert in_products < everywhere
+    assert "bf16 (products only): failed the gate" in str(refusal.value)
+    assert in_products != everywhere and in_products < 1e-4

@@ -1,4 +1,4 @@
-"""A text graph's bf16 candidates on a CPU: all of it rounded, or else only its products."""
+"""A text graph's bf16 candidates on a CPU: as the engine rounds it, or else only its products."""
 
 from collections.abc import Callable
 from dataclasses import replace
