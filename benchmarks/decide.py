@@ -107,10 +107,8 @@ def main(builds: tuple, peer_python: str, work: Path, only: tuple, lone: bool, r
             settings = {name(*kind, *setting): peer(*kind, *setting) for setting in grid}
             best = fastest(settings, stream)
             contestants[best] = settings[best]
-            if kind == (
-                "openvino",
-                "bf16",
-            ):  # as a server that does not sort by length would run it
+            # Also as a server that does not sort by length would run it.
+            if kind == ("openvino", "bf16"):
                 contestants[name(*kind, CORES, 1)] = settings[name(*kind, CORES, 1)]
         lengths = [requests.tokens(*request) for request in pool]
         sizes = f"{min(lengths)} to {max(lengths)} tokens, mean {np.mean(lengths):.0f}"

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from slipway import schema
 from slipway.errors import InvalidRequest
 from slipway.schema import Question
@@ -39,18 +37,12 @@ class EntailmentReader:
         hypotheses = [text for question in questions for text in _hypotheses(question)]
         return self._tokenizer.encode_before_each(request, "texts", texts, hypotheses)
 
-    def logits(self, rows: Floats, questions: Sequence[Question]) -> list[tuple[Floats, bool]]:
-        """For each task, its labels' logits [texts, labels], and whether they share one softmax."""
-        ends = np.cumsum([len(question.labels) for question in questions])
-        by_text = rows.reshape(-1, ends[-1], rows.shape[-1])
-        found = []
-        for question, classes in zip(questions, np.split(by_text, ends[:-1], axis=1), strict=True):
-            logits = classes[..., self._classes.entailment]
-            # A softmax over one label would say 1, whatever the text.
-            are_rivals = question.activation == "softmax" and len(question.labels) > 1
-            against = 0 if are_rivals else classes[..., self._classes.contradiction]
-            found.append((logits - against, are_rivals))
-        return found
+    def logits(self, answers: Floats, question: Question) -> tuple[Floats, bool]:
+        """Of one task's answers [texts, labels, classes]; and whether they share one softmax."""
+        # A softmax over one label would say 1, whatever the text.
+        are_rivals = question.activation == "softmax" and len(question.labels) > 1
+        against = 0 if are_rivals else answers[..., self._classes.contradiction]
+        return answers[..., self._classes.entailment] - against, are_rivals
 
 
 def _hypotheses(question: Question) -> list[str]:

@@ -5,8 +5,6 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from slipway import schema
 from slipway.errors import InvalidRequest
 from slipway.schema import Question
@@ -63,13 +61,9 @@ class PromptReader:
             items.append(Item(ids, [0] * len(ids), markers=markers))
         return items
 
-    def logits(self, rows: Floats, questions: Sequence[Question]) -> list[tuple[Floats, bool]]:
-        """For each task, its labels' logits [texts, labels], and whether they share one softmax."""
-        ends = np.cumsum([len(question.labels) for question in questions])
-        return [
-            (logits, question.activation == "softmax")
-            for question, logits in zip(questions, np.split(rows, ends[:-1], axis=1), strict=True)
-        ]
+    def logits(self, answers: Floats, question: Question) -> tuple[Floats, bool]:
+        """Of one task's answers [texts, labels]; and whether they share one softmax."""
+        return answers, question.activation == "softmax"
 
     def _prefix(self, questions: Sequence[Question]) -> tuple[list[int], tuple[int, ...]]:
         """Markers are placed by id and never parsed, so no text can add or move one."""

@@ -30,7 +30,8 @@ class Settings(EncoderSettings):
     def reader(self, tokenizer: Tokenizer) -> Reader:
         if isinstance(self.method, Classes):
             return EntailmentReader(tokenizer, self.method)
-        return PromptReader(tokenizer, self.method, self.has_windows * windows.LABEL_SLOTS or None)
+        max_labels = windows.LABEL_SLOTS if self.has_windows else None
+        return PromptReader(tokenizer, self.method, max_labels)
 
 
 class Decide(TextTask[Settings]):
@@ -49,7 +50,10 @@ class Decide(TextTask[Settings]):
         return Reading(items, partial(self._respond, questions), size)
 
     def _respond(self, questions: Sequence[Question], rows: Floats) -> Tensors:
-        probabilities = [_probabilities(*task) for task in self._reader.logits(rows, questions)]
+        ends = np.cumsum([len(question.labels) for question in questions])
+        by_text = rows if self.has_markers else rows.reshape(-1, ends[-1], rows.shape[-1])
+        by_task = zip(np.split(by_text, ends[:-1], axis=1), questions, strict=True)
+        probabilities = [_probabilities(*self._reader.logits(*task)) for task in by_task]
         chosen = list(map(choose, questions, probabilities))
         return {"probabilities": np.hstack(probabilities), "chosen": np.hstack(chosen)}
 

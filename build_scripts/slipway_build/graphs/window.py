@@ -1,6 +1,7 @@
 """GLiNER2 at one fixed length, for accelerators that need static shapes, and its way to LiteRT."""
 
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from slipway_backend.decide.windows import LABEL_SLOTS, LOGITS
 from slipway_build import worker
 from slipway_build.graphs.heads import LabelScores
+from slipway_build.progress import step
 
 # Each stream unpacks all the weights again, so there are few.
 NARROWEST_STREAM = 8
@@ -29,13 +31,19 @@ class Window(nn.Module):
         return {LOGITS: self.scores.logits(label_routing @ states).view(1, 1, 1, LABEL_SLOTS)}
 
 
-def write(scores: LabelScores, size: int, target: Path) -> None:
-    """The converter runs in a process of its own: it loads JAX, prints, and keeps its memory."""
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+def write(scores: LabelScores, folder: Path, files: Mapping[int, str]) -> None:
+    """`files` names each size's graph.
+
+    The converter runs in a process of its own: it loads JAX, prints, and keeps its memory.
+    """
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
         module, full = Path(scratch, "window.pt"), Path(scratch, "f32.tflite")
         torch.save(Window(scores).eval(), module)
-        worker.call(_convert, module, size, full)
-        worker.call(_halve, full, target)
+        for size, file in files.items():
+            with step(f"Converting the window of {size} tokens"):
+                worker.call(_convert, module, size, full)
+                worker.call(_halve, full, folder / file)
+                full.unlink()
 
 
 def _convert(file: Path, size: int, target: Path) -> None:

@@ -22,7 +22,6 @@ from slipway_build.graphs.deberta import DebertaEncoder
 from slipway_build.graphs.heads import LabelScores, probability_error
 from slipway_build.int8.planning import Distance
 from slipway_build.loading import loading
-from slipway_build.progress import step
 from slipway_build.recipe import Recipe
 from slipway_build.source import Source
 from slipway_build.tasks import Choice, Limits, Variant
@@ -105,16 +104,14 @@ class Gliner(Decider):
     def export(self, folder: Path, choices: Collection[Choice]) -> dict[Choice, Variant | str]:
         if not self._has_windows:
             return super().export(folder, choices)
-        module, graphs = self.module(), {}
+        module = self.module()
         if not isinstance(module.encoder, DebertaEncoder):
             return dict.fromkeys(choices, "fixed windows need a DeBERTa-v3 encoder")
         np.save(folder / WORD_TABLE_FILE, module.encoder.words.weight.detach().numpy())
-        for size in windows.SIZES:
-            graphs[windows.role(size)] = file = f"{windows.role(size)}.tflite"
-            with step(f"Converting the window of {size} tokens"):
-                window.write(module, size, folder / file)
-            if size >= self.max_tokens:
-                break
+        widest = min(size for size in windows.SIZES if size >= self.max_tokens)
+        files = {size: f"{windows.role(size)}.tflite" for size in windows.SIZES if size <= widest}
+        window.write(module, folder, files)
+        graphs = {windows.role(size): file for size, file in files.items()}
         assets = [self.write_tokenizer(folder), WORD_TABLE_FILE]
         limits = dict.fromkeys(graphs, Limits([]))
         variant = Variant(graphs, {}, assets, limits, narrowest_stream=window.NARROWEST_STREAM)
