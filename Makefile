@@ -48,5 +48,5 @@ clean:
 
 $(PEERS)/installed: constraints.txt
 	$(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/python $(PIP_INSTALL) sentence-transformers onnxscript onnxruntime openvino scikit-image gliner2
+	$(PEERS)/bin/python $(PIP_INSTALL) sentence-transformers onnxscript onnxruntime openvino scikit-image gliner2 rapidocr
 	@touch $@

@@ -40,7 +40,7 @@ def search(client: Client) -> None:
 
 def compare_speed(client: Client) -> None:
     recipe = Recipe.read(REPOSITORY / "minilm.toml")
-    folder = source.resolve(recipe.source, recipe.revision, REPOSITORY).folder
+    folder = source.of_recipe(recipe, REPOSITORY).folder
     transformers.logging.disable_progress_bar()
     library = SentenceTransformer(str(folder), device="cpu")
     texts = read_texts(BUNDLED_TEXTS)

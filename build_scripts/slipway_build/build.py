@@ -75,7 +75,9 @@ def reference_probes(repository: Repository, name: str, samples: Path) -> list[P
     """Probes for a built model, with answers taken from its source now."""
     manifest = Manifest.read(repository.require(name))
     recipe = Recipe.read(repository.recipe_file(name))
-    found = source.resolve(recipe.source, manifest.revision, repository.root)
+    found = source.of_recipe(
+        recipe.model_copy(update={"revision": manifest.revision}), repository.root
+    )
     # Other samples would imply other ranges than the ones that are served.
     served = triton_config.signature_of(manifest.deployment)
     shapes = served and {name: str(span) for name, span in served.ranges.items()}
@@ -87,14 +89,17 @@ def reference_probes(repository: Repository, name: str, samples: Path) -> list[P
 
 def _plan(repository: Repository, name: str, recipe: Recipe) -> Plan:
     choices.check_target(recipe)
-    found = source.resolve(recipe.source, recipe.revision, repository.root)
-    task = recipe.task or tasks.detect(found)
+    named = tasks.for_parts(recipe.parts or (), recipe.task)  # before any download
+    found = source.of_recipe(recipe, repository.root)
+    task = named or tasks.detect(found)
     _check_options(recipe, task)
     tried = choices.for_recipe(recipe, _graph_kinds(found, task, recipe))
     samples = source.local_path(recipe.samples, repository.root) if recipe.samples else None
     if samples:
         tasks.get(task).read_samples(samples)  # refuse a bad file before the long steps
-    recipe = recipe.model_copy(update={"task": task, "revision": found.revision})
+    revisions = {role: part.revision for role, part in found.parts.items() if part.revision}
+    pinned = {"task": task, "revision": found.revision, "revisions": revisions or None}
+    recipe = recipe.model_copy(update=pinned)
     key = cache_key.compute(recipe, found, samples, tried)
     return Plan(name, recipe, found, task, samples, tried, key)
 
@@ -170,8 +175,7 @@ def _make(plan: Plan, work: Path) -> Path:
         (built / "model.py").write_text(triton_config.MODEL_PY, encoding="utf-8")
     manifest = Manifest(
         deployment=deployment,
-        # Every caller can read this, so a path is not shown in full.
-        source=Path(plan.source.label).name if source.is_path(recipe.source) else recipe.source,
+        source=plan.source.public_name,
         revision=recipe.revision,
         reference=reference,
         graph=graph,

@@ -21,6 +21,7 @@ _LIBRARIES = (
     "onnx",
     "onnx-ir",
     "onnxscript",
+    "opencv-python-headless",
     "pillow",
     "sentence-transformers",
     "tokenizers",
@@ -38,7 +39,7 @@ def compute(
     # ONNX Runtime or Paddle gives the reference answers, even where it is no candidate.
     versions |= {name: version for name in engines.ENGINES if (version := engines.version(name))}
     return {
-        "checkpoint": _digest_tree(source.folder, source.files()),
+        "checkpoint": _digest_source(source),
         "options": json.dumps(options, sort_keys=True),
         "shapes": json.dumps(recipe.shapes, sort_keys=True),
         "samples": _digest_samples(samples) if samples else "bundled",
@@ -54,6 +55,11 @@ def digest(file: Path) -> str:
         while block := stream.read(1 << 20):
             sha.update(block)
     return sha.hexdigest()
+
+
+def _digest_source(source: Source) -> str:
+    parts = (f"{role} {_digest_source(source.parts[role])}" for role in sorted(source.parts))
+    return ", ".join(parts) or _digest_tree(source.folder, source.files())
 
 
 def _digest_samples(path: Path) -> str:

@@ -16,9 +16,9 @@ from slipway_build import tasks
 from slipway_build.tasks import Arguments
 
 FILE_NAME = "gate.json"
-# Beside it, with the arrays that it names as {_ARRAY: key}.
+# Beside it, with what it names as {_ARRAY: key} or {_BYTES: key}.
 _ARRAYS_FILE = "gate.npz"
-_ARRAY = "$array"
+_ARRAY, _BYTES = "$array", "$bytes"
 
 
 class Probe(Record):
@@ -74,9 +74,9 @@ def write(file: Path, probes: Iterable[Probe]) -> list[Path]:
     """Returns the files that it made."""
     arrays: list[NDArray[Any]] = []
 
-    def set_aside(array: NDArray[Any]) -> dict[str, str]:
-        arrays.append(array)
-        return {_ARRAY: f"arr_{len(arrays) - 1}"}
+    def set_aside(value: NDArray[Any] | bytes) -> dict[str, str]:
+        arrays.append(np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value)
+        return {_BYTES if isinstance(value, bytes) else _ARRAY: f"arr_{len(arrays) - 1}"}
 
     file.write_text(json.dumps([dict(probe) for probe in probes], default=set_aside), "utf-8")
     if not arrays:
@@ -87,10 +87,10 @@ def write(file: Path, probes: Iterable[Probe]) -> list[Path]:
 
 def read(file: Path) -> list[Probe]:
     def restore(fields: dict[str, Any]) -> Any:
-        if fields.keys() != {_ARRAY}:
+        if fields.keys() not in ({_ARRAY}, {_BYTES}):
             return fields
         with np.load(file.with_name(_ARRAYS_FILE)) as arrays:
-            return arrays[fields[_ARRAY]]
+            return arrays[fields[_ARRAY]] if _ARRAY in fields else arrays[fields[_BYTES]].tobytes()
 
     try:
         return [Probe(**probe) for probe in json.loads(file.read_bytes(), object_hook=restore)]

@@ -2,7 +2,7 @@
 
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import TypeVar
 from slipway.calls import Call
 from slipway.client import Caller, pipeline
 from slipway.wire import Request, Tensors
+from slipway_backend.engines import Runner
 from slipway_backend.manifest import Deployment
 from slipway_backend.tasks import Model
 
@@ -23,7 +24,8 @@ class LocalCaller(Caller):
         self._lock = threading.Lock()
 
     def _run(self, call: Call[T]) -> T:
-        return call.merge(list(pipeline(self._submit, call.requests)))
+        responses = list(pipeline(self._submit, call.requests))
+        return call.merge([*responses, *pipeline(self._submit, call.follow_up(responses))])
 
     def _submit(self, request: Request) -> Future[Tensors]:
         with self._lock:  # as Triton does, hand over one request at a time
@@ -31,9 +33,12 @@ class LocalCaller(Caller):
 
 
 @contextmanager
-def load(folder: Path, deployment: Deployment) -> Iterator[LocalCaller]:
+def load(
+    folder: Path, deployment: Deployment, runners: Mapping[str, Runner] | None = None
+) -> Iterator[LocalCaller]:
+    """`runners` take the place of its graphs."""
     with (
         tempfile.TemporaryDirectory(prefix="slipway-cores-") as locks,
-        closing(Model(folder, deployment, Path(locks))) as model,
+        closing(Model(folder, deployment, Path(locks), runners)) as model,
     ):
         yield LocalCaller(model)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomlkit
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 from tomlkit.exceptions import TOMLKitError
 
 from slipway.errors import SlipwayError
@@ -19,13 +19,17 @@ DEFAULT_QUEUE_REQUESTS = 128
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 
 Count = Annotated[int, Field(strict=True, gt=0)]
+Name = Annotated[str, Field(min_length=1)]
 
 
 class Recipe(Record):
     format_version: Literal[1] = 1
     # A hub id or a path. Relative paths start with ./ or ../ and count from the repository.
-    source: str = Field(min_length=1)
+    source: Name | None = None
     revision: str | None = None
+    # In place of those two, for a pipeline: by each part's role.
+    parts: dict[str, Name] | None = None
+    revisions: dict[str, str] | None = None
     task: str | None = None
     engine: str | None = None
     precision: Precision | None = None
@@ -49,6 +53,18 @@ class Recipe(Record):
     @property
     def is_split(self) -> bool:
         return self.layout == "split" if self.layout else self.target == "gpu"
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> "Recipe":
+        if not self.source and not self.parts:
+            raise ValueError("source is missing")
+        if self.parts and (self.source or self.revision):
+            raise ValueError(
+                "parts take the place of source and revision, so give one or the other"
+            )
+        if stray := sorted({*(self.revisions or ())} - {*(self.parts or ())}):
+            raise ValueError(f"revisions has {stray[0]}, which is not among the parts")
+        return self
 
     @field_validator("shapes")
     @classmethod
@@ -111,10 +127,10 @@ def _document(path: Path) -> tomlkit.TOMLDocument:
 
 
 def _problem(error: Any) -> str:
+    reason = str(error["msg"]).removeprefix("Value error, ").replace("Input should", "it must")
+    if not error["loc"]:
+        return reason
     key = error["loc"][0]
     if error["type"] == "extra_forbidden":
         return f"unknown key {key!r} (the keys are {', '.join(Recipe.model_fields)})"
-    if error["type"] == "missing":
-        return f"{key} is missing"
-    reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
     return f"{key} is {error['input']!r}; {reason}"

@@ -3,7 +3,8 @@
 import json
 import os
 import sys
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 from slipway.errors import SlipwayError
 
 if TYPE_CHECKING:
+    from slipway_build.recipe import Recipe
     from slipway_build.tensor.files import GraphFiles
 
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja"]
-_PADDLE = ["*.pdiparams", "*.pdmodel", "inference.yml"]
+_PADDLE = ["*.pdiparams", "*.pdmodel", "inference.yml", "inference.onnx"]
 _SAFETENSORS = "model*.safetensors"
 _PICKLES = "pytorch_model*.bin"
 # Other runtimes' copies of the weights, and their settings.
@@ -28,6 +30,8 @@ class Source:
     revision: str | None
     # If the source is one file of the folder.
     file: Path | None = None
+    # If it is a pipeline, by role. It then has no files of its own.
+    parts: Mapping[str, "Source"] = field(default_factory=dict)
 
     @cached_property
     def graph_files(self) -> "GraphFiles | None":
@@ -35,9 +39,15 @@ class Source:
         from slipway_build.tensor import files
 
         has_weights = any(self.folder.glob(_SAFETENSORS)) or any(self.folder.glob(_PICKLES))
-        if not self.file and (has_weights or self.has("modules.json")):
+        if self.parts or (not self.file and (has_weights or self.has("modules.json"))):
             return None
         return files.find(self.file or self.folder)
+
+    @property
+    def public_name(self) -> str:
+        """For every caller to read, so without the folders of a path."""
+        own = self.label if self.revision else Path(self.label).name
+        return " + ".join(part.public_name for part in self.parts.values()) or own
 
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
@@ -107,6 +117,18 @@ def recipe_path(path: Path, repository: Path) -> str:
 def local_path(written: str, repository: Path) -> Path:
     # Not joined and left to the kernel, since the repository need not exist yet.
     return Path(os.path.normpath(repository.resolve() / written))
+
+
+def of_recipe(recipe: "Recipe", repository: Path) -> Source:
+    if recipe.source:
+        return resolve(recipe.source, recipe.revision, repository)
+    revisions = recipe.revisions or {}
+    parts = {
+        role: resolve(part, revisions.get(role), repository)
+        for role, part in (recipe.parts or {}).items()
+    }
+    label = " + ".join(part.label for part in parts.values())
+    return Source(label, repository, revision=None, parts=parts)
 
 
 def resolve(source: str, revision: str | None, repository: Path) -> Source:

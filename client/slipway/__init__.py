@@ -11,8 +11,10 @@ __all__ = [
     "DeadlineExceeded",
     "Decision",
     "InvalidRequest",
+    "Line",
     "ModelStatus",
     "Overloaded",
+    "Page",
     "Ranked",
     "Signature",
     "SlipwayError",
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
     from slipway.async_client import AsyncClient
     from slipway.client import Client
     from slipway.connection import Tls
-    from slipway.results import Decision, ModelStatus, Ranked
+    from slipway.results import Decision, Line, ModelStatus, Page, Ranked
     from slipway.schema import TaskOptions
     from slipway.signature import Signature
 else:
@@ -34,7 +36,9 @@ else:
         "AsyncClient": "async_client",
         "Client": "client",
         "Decision": "results",
+        "Line": "results",
         "ModelStatus": "results",
+        "Page": "results",
         "Ranked": "results",
         "Signature": "signature",
         "TaskOptions": "schema",

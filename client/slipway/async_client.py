@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -11,14 +11,14 @@ import grpc.aio
 from numpy.typing import ArrayLike
 from tritonclient.grpc import service_pb2
 
-from slipway import calls, protocol
+from slipway import calls, pages, protocol
 from slipway.calls import Arrays, Call
 from slipway.connection import READY_POLL_SECONDS, Connection
 from slipway.errors import InvalidRequest, SlipwayError, Unavailable
-from slipway.results import Decision, ModelStatus, Ranked
+from slipway.results import Decision, ModelStatus, Page, Ranked
 from slipway.schema import Tasks
 from slipway.signature import Signature
-from slipway.wire import Floats, Tensors
+from slipway.wire import Floats, Request, Tensors
 
 T = TypeVar("T")
 
@@ -60,6 +60,17 @@ class AsyncClient(Connection):
     ) -> list[dict[str, Decision]]:
         """For each text, a decision by task. `tasks` gives each one's labels, or `TaskOptions`."""
         return await self._run(calls.decide(model, texts, tasks, truncate))
+
+    async def ocr(
+        self,
+        model: str,
+        images: Iterable[pages.File],
+        *,
+        first_page: int = 1,
+        max_pages: int | None = None,
+    ) -> list[Page]:
+        """The pages of images and PDFs, each a path or a file's bytes, in order."""
+        return await self._run(pages.ocr(model, images, first_page, max_pages))
 
     async def infer(self, model: str, inputs: Mapping[str, ArrayLike]) -> Arrays:
         """A `tensor` model's outputs by name. No array is converted to another type."""
@@ -107,18 +118,19 @@ class AsyncClient(Connection):
             if self._is_in_doubt(call) and (signature := await self._fetch_signature(call.model)):
                 signature.check(call.requests[0].inputs)
             with self._typed_errors():
-                return call.merge(await self._exchange(call))
+                responses = await self._exchange(call, call.requests)
+                return call.merge(responses + await self._exchange(call, call.follow_up(responses)))
         except InvalidRequest as refusal:
             error: SlipwayError = refusal
             with suppress(SlipwayError):
                 error = protocol.explain(call, refusal, await self.status())
             raise error from None
 
-    async def _exchange(self, call: Call[T]) -> list[Tensors]:
+    async def _exchange(self, call: Call[T], requests: Sequence[Request]) -> list[Tensors]:
         responses = []
         in_flight: deque[Any] = deque()
         try:
-            for request in call.requests:
+            for request in requests:
                 if len(in_flight) == calls.IN_FLIGHT:
                     responses.append(protocol.decode(await in_flight.popleft()))
                 message = protocol.encode(call, request)

@@ -32,6 +32,8 @@ class Call(Generic[T]):
     task: str
     requests: Sequence[Request]
     merge: Callable[[Sequence[Tensors]], T]
+    # The requests that those responses show to be needed too. `merge` gets all responses.
+    follow_up: Callable[[Sequence[Tensors]], Sequence[Request]] = lambda responses: ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str) or not self.model or not self.model.isprintable():
@@ -141,6 +143,11 @@ def _answers(
         yield question.name, Decision(max(scores, key=scores.__getitem__), labels, scores)
 
 
+def check_list(name: str, items: object, of: str) -> None:
+    if isinstance(items, str | bytes | Set | Mapping) or not isinstance(items, Iterable):
+        raise InvalidRequest(f"{name} is of type {type(items).__name__}; pass a list of {of}.")
+
+
 def _requests(
     name: str,
     texts: Iterable[str],
@@ -152,8 +159,7 @@ def _requests(
 
     `work` is how many bytes the model reads for a text of so many.
     """
-    if isinstance(texts, str | bytes | Set | Mapping) or not isinstance(texts, Iterable):
-        raise InvalidRequest(f"{name} is of type {type(texts).__name__}; pass a list of strings.")
+    check_list(name, texts, "strings")
     items = [wire.encode_text(f"{name}[{index}]", text) for index, text in enumerate(texts)]
     shared_inputs = {key: wire.bytes_tensor([text]) for key, text in shared.items()}
     shared_bytes = sum(map(len, shared.values()))

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
@@ -11,11 +11,11 @@ import grpc
 from numpy.typing import ArrayLike
 from tritonclient.grpc import service_pb2
 
-from slipway import calls, protocol
+from slipway import calls, pages, protocol
 from slipway.calls import Arrays, Call
 from slipway.connection import READY_POLL_SECONDS, Connection
 from slipway.errors import InvalidRequest, SlipwayError, Unavailable
-from slipway.results import Decision, ModelStatus, Ranked
+from slipway.results import Decision, ModelStatus, Page, Ranked
 from slipway.schema import Tasks
 from slipway.signature import Signature
 from slipway.wire import Floats, Request, Tensors
@@ -50,6 +50,17 @@ class Caller(ABC):
     ) -> list[dict[str, Decision]]:
         """For each text, a decision by task. `tasks` gives each one's labels, or `TaskOptions`."""
         return self._run(calls.decide(model, texts, tasks, truncate))
+
+    def ocr(
+        self,
+        model: str,
+        images: Iterable[pages.File],
+        *,
+        first_page: int = 1,
+        max_pages: int | None = None,
+    ) -> list[Page]:
+        """The pages of images and PDFs, each a path or a file's bytes, in order."""
+        return self._run(pages.ocr(model, images, first_page, max_pages))
 
     def infer(self, model: str, inputs: Mapping[str, ArrayLike]) -> Arrays:
         """A `tensor` model's outputs by name. No array is converted to another type."""
@@ -117,20 +128,21 @@ class Client(Connection, Caller):
             if self._is_in_doubt(call) and (signature := self._fetch_signature(call.model)):
                 signature.check(call.requests[0].inputs)
             with self._typed_errors():
-                return call.merge(self._exchange(call))
+                responses = self._exchange(call, call.requests)
+                return call.merge(responses + self._exchange(call, call.follow_up(responses)))
         except InvalidRequest as refusal:
             error: SlipwayError = refusal
             with suppress(SlipwayError):
                 error = protocol.explain(call, refusal, self.status())
             raise error from None
 
-    def _exchange(self, call: Call[T]) -> list[Tensors]:
+    def _exchange(self, call: Call[T], requests: Sequence[Request]) -> list[Tensors]:
         infer, settings = self._infer, self._settings()
-        if len(call.requests) == 1:
+        if len(requests) == 1:
             # A gRPC future starts a thread, which a lone request should not wait for.
-            return [protocol.decode(infer(protocol.encode(call, call.requests[0]), **settings))]
+            return [protocol.decode(infer(protocol.encode(call, requests[0]), **settings))]
         responses = pipeline(
-            lambda request: infer.future(protocol.encode(call, request), **settings), call.requests
+            lambda request: infer.future(protocol.encode(call, request), **settings), requests
         )
         return [protocol.decode(response) for response in responses]
 

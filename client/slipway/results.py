@@ -26,6 +26,37 @@ class Decision:
 
 
 @dataclass(frozen=True)
+class Line:
+    """`score` is its characters' mean probability.
+
+    `box` is four corners, each x and y in pixels, clockwise from the text's top left.
+    """
+
+    text: str
+    score: float
+    box: tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class Page:
+    """An image, or one page of a PDF or TIFF. Sizes and boxes are those of the upright page."""
+
+    # The lines' texts, with a line break between them.
+    text: str
+    # In reading order.
+    lines: list[Line]
+    # The file's place in the caller's list.
+    index: int
+    # From 1, out of the file's `page_count`.
+    number: int
+    page_count: int
+    width: int
+    height: int
+    # The degrees by which it was turned counter-clockwise to be upright, after any EXIF rotation.
+    rotation: int
+
+
+@dataclass(frozen=True)
 class ModelStatus:
     """A loaded model. The last four fields are empty if Slipway did not build it."""
 

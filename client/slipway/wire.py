@@ -19,6 +19,13 @@ MAX_TEXT_BYTES = 1 << 20
 MAX_REQUEST_BYTES = 4 << 20
 # Of a `tensor` request. gRPC itself stops at twice this.
 MAX_TENSOR_BYTES = 1 << 30
+# Of an `ocr` request.
+MAX_FILE_BYTES = 128 << 20
+MAX_PAGES = 64
+MAX_PAGES_IN_A_FILE = 5000
+MAX_PAGE_PIXELS = 64_000_000
+# OpenCV's warps count in 16 bits.
+MAX_PAGE_SIDE = 32_000
 
 # Triton's names for the types that a `tensor` model may use.
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -86,6 +93,17 @@ CONTRACTS = {
         ),
         options=_TEXT_OPTIONS,
     ),
+    "ocr": Contract(
+        inputs=(TensorSpec("images", "BYTES", (-1,)),),
+        outputs=(
+            # The file's index, the page's number, the file's pages, width, height, rotation, lines.
+            TensorSpec("pages", "INT32", (-1, 7)),
+            TensorSpec("texts", "BYTES", (-1,)),
+            TensorSpec("scores", "FP32", (-1,)),
+            TensorSpec("boxes", "INT32", (-1, 4, 2)),
+        ),
+        options={"first_index": int, "first_page": int, "max_pages": int},
+    ),
     # Its tensors are the model's own (see signature).
     "tensor": Contract(inputs=(), outputs=(), options={}),
 }
@@ -111,6 +129,12 @@ def check_options(task: str, options: Mapping[str, object]) -> None:
             raise InvalidRequest(
                 f"Option {name} is {value!r:.60}; it must be of type {known[name].__name__}."
             )
+
+
+def check_pages(first_page: int, max_pages: int) -> None:
+    for name, value in {"first_page": first_page, "max_pages": max_pages}.items():
+        if type(value) is not int or not 1 <= value < 1 << 31:
+            raise InvalidRequest(f"{name} is {value!r:.60}; it must be a whole number from 1.")
 
 
 def check_text_size(subject: str, text: bytes) -> None:

@@ -64,7 +64,8 @@ class Model:
         )
         self._name = deployment.task
         self._task: Task = import_module(f"{__name__}.{deployment.task}").load(resources)
-        mapped_files.release(folder.resolve())  # the task has warmed its graphs up
+        if not remote:
+            mapped_files.release(folder.resolve())  # the task has warmed its graphs up
 
     def submit(
         self, request: wire.Request, cancelled: Cancelled = lambda: False

@@ -1,5 +1,6 @@
 """`slipway build`, `report` and `verify`."""
 
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,11 +30,29 @@ def _by_input(_: click.Context, __: click.Parameter, flags: list[str]) -> dict[s
     return shapes or None
 
 
+def _by_role(_: click.Context, __: click.Parameter, flags: list[str]) -> dict[str, str] | None:
+    parts: dict[str, str] = {}
+    for flag in flags:
+        role, _equals, source = flag.partition("=")
+        if not role or not source or role in parts:
+            raise click.BadParameter(f"{flag!r}: give each role once, as ROLE=SOURCE.")
+        parts[role] = os.path.expanduser(source)  # noqa: PTH111  # a shell leaves ~ after = alone
+    return parts or None
+
+
 @click.command()
 @click.argument("source", required=False)
-@click.option("--name", help="The model's name.  [default: the last part of SOURCE]")
+@click.option("--name", help="The model's name.  [default: the last part of SOURCE, or the task]")
 @options.repo
-@click.option("--task", help="embed, rerank, classify, decide or tensor.  [default: detected]")
+@click.option("--task", help="embed, rerank, classify, decide, ocr or tensor.  [default: detected]")
+@click.option(
+    "--part",
+    "parts",
+    multiple=True,
+    metavar="ROLE=SOURCE",
+    callback=_by_role,
+    help="In place of SOURCE, each piece of a pipeline: det, rec and orient for ocr.",
+)
 @click.option("--revision", help="A hub branch, tag or commit.  [default: the recipe's, else main]")
 @click.option("--target", help="cpu or gpu.  [default: cpu]")
 @click.option("--device", type=int, help="Which GPU, with --target gpu.  [default: 0]")
@@ -56,7 +75,7 @@ def build(
 ) -> None:
     """Build SOURCE into the repository: a hub id, a folder, or an ONNX file.
 
-    With no SOURCE, build the repository's recipes, or the one that --name picks.
+    With no SOURCE or --part, build the repository's recipes, or the one that --name picks.
     """
     with options.needs("build"):
         from slipway_build import build as pipeline
@@ -67,7 +86,7 @@ def build(
         repository = Repository(repo)
         flags["samples"] = samples and recipe_path(samples, repo)
         given = {key: value for key, value in flags.items() if value is not None}
-        if source:
+        if source or "parts" in given:
             recipes = dict([_recipe_for(repository, source, name, given)])
         else:
             recipes = _stored_recipes(repository, name, given)
@@ -85,32 +104,52 @@ def build(
 
 
 def _recipe_for(
-    repository: "Repository", source: str, name: str | None, given: dict[str, Any]
+    repository: "Repository", source: str | None, name: str | None, given: dict[str, Any]
 ) -> tuple[str, "Recipe"]:
     from slipway_build.recipe import Recipe, check_name
-    from slipway_build.source import is_path, recipe_path
+    from slipway_build.tasks import for_parts
 
-    is_local = is_path(source) or Path(source).exists() or source.endswith(".onnx")
-    last_part = Path(source).resolve().name if is_local else source.rpartition("/")[2]
-    if Path(source).is_file():
-        file = Path(source).absolute()
-        last_part = file.parent.name if file.stem in ("model", "inference") else file.stem
-    model = check_name(name or re.sub(r"[^A-Za-z0-9._-]+", "-", last_part).strip("-._"))
+    parts = {role: _written(part, repository) for role, part in given.get("parts", {}).items()}
     fields: dict[str, Any] = {
-        "source": recipe_path(Path(source), repository.root) if is_local else source
+        "source": source and _written(source, repository),
+        "parts": parts or None,
     }
+    model = check_name(
+        name or (_name_of(source) if source else str(for_parts(parts, given.get("task"))))
+    )
     if (file := repository.recipe_file(model)).exists():
         stored = Recipe.read(file)
-        if stored.source == fields["source"]:
+        if stored.model_dump(include={"source", "parts"}) == fields:
             # The flags state the build anew; these have no flag, or pin the same source.
-            kept = {"revision", "streams", "queue_tokens", "queue_requests"}
+            kept = {"revision", "revisions", "streams", "queue_tokens", "queue_requests"}
             fields |= stored.model_dump(include=kept)
         elif not name:
             raise SlipwayError(
-                f"{file} builds {stored.source}. "
+                f"{file} builds {stored.source or 'other parts'}. "
                 f"Pass --name {model} to replace it, or another name."
             )
-    return model, Recipe.parse(fields | given, "Options")
+    return model, Recipe.parse(fields | given | {"parts": parts or None}, "Options")
+
+
+def _is_local(source: str) -> bool:
+    from slipway_build.source import is_path
+
+    return is_path(source) or Path(source).exists() or source.endswith(".onnx")
+
+
+def _written(source: str, repository: "Repository") -> str:
+    """As a recipe names it."""
+    from slipway_build.source import recipe_path
+
+    return recipe_path(Path(source), repository.root) if _is_local(source) else source
+
+
+def _name_of(source: str) -> str:
+    last_part = Path(source).resolve().name if _is_local(source) else source.rpartition("/")[2]
+    if Path(source).is_file():
+        file = Path(source).absolute()
+        last_part = file.parent.name if file.stem in ("model", "inference") else file.stem
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", last_part).strip("-._")
 
 
 def _stored_recipes(

@@ -1,7 +1,7 @@
-"""Reads the shape ranges that PaddleX keeps in inference.yml, under `Hpi.backend_configs`."""
+"""Reads PaddleX's inference.yml, and the shape ranges under its `Hpi.backend_configs`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import yaml
 from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
@@ -25,7 +25,7 @@ _Size = Annotated[int, Field(gt=0)]
 _Ranges = dict[str, Annotated[list[tuple[_Size, ...]], AfterValidator(_check_range)]]
 
 
-class _Section(BaseModel, coerce_numbers_to_str=True):
+class Section(BaseModel, coerce_numbers_to_str=True):
     """Other keys are for PaddleX, and are ignored."""
 
     @model_validator(mode="before")
@@ -36,32 +36,41 @@ class _Section(BaseModel, coerce_numbers_to_str=True):
         return {key: value for key, value in section.items() if value is not None}
 
 
-class _PaddleInfer(_Section):
+S = TypeVar("S", bound=Section)
+
+
+class _PaddleInfer(Section):
     trt_dynamic_shapes: _Ranges = {}
 
 
-class _TensorRT(_Section):
+class _TensorRT(Section):
     dynamic_shapes: _Ranges = {}
 
 
-class _Backends(_Section):
+class _Backends(Section):
     paddle_infer: _PaddleInfer = _PaddleInfer()
     tensorrt: _TensorRT = _TensorRT()
 
 
-class _Hpi(_Section):
+class _Hpi(Section):
     backend_configs: _Backends = _Backends()
 
 
-class _Settings(_Section):
+class _Settings(Section):
     Hpi: _Hpi = _Hpi()
 
 
 def shape_ranges(settings: Path) -> dict[str, ShapeRange]:
     """By input name. Empty if the file gives none."""
+    backends = read(settings, _Settings).Hpi.backend_configs
+    ranges = {**backends.paddle_infer.trt_dynamic_shapes, **backends.tensorrt.dynamic_shapes}
+    return {name: ShapeRange(*shapes) for name, shapes in ranges.items()}
+
+
+def read(settings: Path, layout: type[S]) -> S:
     try:
         with settings.open("rb") as stream:
-            backends = _Settings.model_validate(yaml.safe_load(stream) or {}).Hpi.backend_configs
+            return layout.model_validate(yaml.safe_load(stream) or {})
     except OSError as error:
         raise SlipwayError(f"Cannot read {settings}: {error.strerror}.") from None
     except yaml.YAMLError as error:
@@ -72,6 +81,6 @@ def shape_ranges(settings: Path) -> dict[str, ShapeRange]:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"])) or "The top level"
         problem = first["msg"].removeprefix("Value error, ")
+        if first["type"] == "extra_forbidden":
+            problem = "Slipway does not implement this step"
         raise SlipwayError(f"{key} of {settings} is {first['input']!r:.80}: {problem}.") from None
-    ranges = {**backends.paddle_infer.trt_dynamic_shapes, **backends.tensorrt.dynamic_shapes}
-    return {name: ShapeRange(*shapes) for name, shapes in ranges.items()}

@@ -29,6 +29,8 @@ Arguments = dict[str, Any]
 Sample = Any
 
 SAMPLES_FOLDER = Path(__file__).parent.parent / "samples"
+# The tasks that are pipelines: each part's role, and whether it is needed.
+PARTS = {"ocr": {"det": True, "rec": True, "orient": False}}
 
 
 class Comparison(NamedTuple):
@@ -170,6 +172,22 @@ def get(name: str) -> BuildTask:
     if name not in CONTRACTS:
         raise SlipwayError(f"Unknown task {name!r}; the tasks are {', '.join(CONTRACTS)}.")
     return cast(BuildTask, import_module(f"{__name__}.{name}"))
+
+
+def for_parts(roles: Collection[str], task: str | None) -> str | None:
+    """The task that was named, or the one that has these parts, if they are all that it needs."""
+    if roles and not task:
+        task = next((name for name in PARTS if not PARTS[name].keys().isdisjoint(roles)), None)
+    known = PARTS.get(task or "", {})
+    if unknown := [role for role in roles if role not in known]:
+        listed = "; ".join(f"{name} has {', '.join(PARTS[name])}" for name in PARTS)
+        raise SlipwayError(
+            f"{task or 'No task'} has {'no' if task else 'a'} part {unknown[0]!r}; {listed}."
+        )
+    if missing := [role for role in known if known[role] and role not in roles]:
+        flags = " ".join(f"--part {role}=SOURCE" for role in missing)
+        raise SlipwayError(f"{task} is built from parts, and lacks some. Pass {flags}.")
+    return task
 
 
 def detect(source: Source) -> str:

@@ -17,12 +17,11 @@ from slipway_backend.cores import Threads
 from slipway_backend.tasks.tensor import Settings
 from slipway_build.gate import Probe
 from slipway_build.gpu import profiles
-from slipway_build.paddle.folder import PaddleModel
 from slipway_build.recipe import DEFAULT_QUEUE_REQUESTS, Recipe
 from slipway_build.source import Source
 from slipway_build.tasks import Choice, Evidence, Limits, Samples, Variant, Workload
-from slipway_build.tensor import behaviour, comparing, interface, making, samples
-from slipway_build.tensor.origins import OnnxOrigin, Origin, PaddleOrigin
+from slipway_build.tensor import behaviour, comparing, interface, making, origins, samples
+from slipway_build.tensor.origins import Origin
 from slipway_build.tensor.probes import Prober
 from slipway_build.tensor.samples import Sample
 from slipway_build.tensor.survey import survey
@@ -170,10 +169,8 @@ class TensorCheckpoint:
 
 
 def _origin(source: Source, opened: ExitStack) -> Origin:
-    if isinstance(source.graph_files, PaddleModel):
-        return PaddleOrigin(source.graph_files, opened)
     if source.graph_files:
-        return OnnxOrigin(source.graph_files, opened)
+        return origins.of(source.graph_files, opened)
     from slipway_build.tensor.image_classifier import ImageClassifier  # loads PyTorch
 
     return ImageClassifier(source)

@@ -8,6 +8,7 @@ from onnx_ir.passes import common as passes
 
 from slipway.signature import Signature
 from slipway.wire import Tensors, TensorSpec
+from slipway_build.graphs import editing
 
 
 def output_specs(
@@ -65,8 +66,7 @@ def conform(model: ir.Model, signature: Signature) -> None:
 
 
 def constant(graph: ir.Graph, values: Sequence[int]) -> ir.Value:
-    node = ir.node("Constant", [], {"value": ir.tensor(np.array(values, np.int64))}, graph=graph)
-    return node.outputs[0]
+    return editing.constant(graph, np.array(values, np.int64))
 
 
 def reshape_input(

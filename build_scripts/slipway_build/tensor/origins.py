@@ -1,9 +1,9 @@
-"""A source's own graph, run by its own library: the reference for the `tensor` task."""
+"""A source's own graph, run by its own library: the reference for `tensor` and `ocr`."""
 
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import MappingProxyType
@@ -21,7 +21,7 @@ from slipway_build import worker, workspace
 from slipway_build.paddle import conversion, hpi
 from slipway_build.paddle.folder import PaddleModel
 from slipway_build.tensor.declared import Declared
-from slipway_build.tensor.files import OnnxModel
+from slipway_build.tensor.files import GraphFiles, OnnxModel
 
 if TYPE_CHECKING:
     from slipway_backend.engines.onnxruntime import SessionRunner
@@ -40,6 +40,7 @@ class Origin(ABC):
     # Ranges to fall back on.
     usual: Profile = MappingProxyType({})
     paddle: PaddleModel | None = None
+    metadata: Mapping[str, str] = MappingProxyType({})
     # Only if the source says how an image is prepared.
     read_image: Callable[[Path], Tensors] | None = None
 
@@ -73,7 +74,9 @@ class OnnxOrigin(Origin):
                 f"{self.reference} cannot load {model.graph}: {reason}.{remedy}"
             ) from None
         _check_types([*inputs, *outputs])
-        shapes = {value.name: value.shape for value in ir.load(self._file).graph.inputs}
+        loaded = ir.load(self._file)
+        self.metadata = loaded.metadata_props
+        shapes = {value.name: value.shape for value in loaded.graph.inputs}
         self.inputs = [Declared(i.name, i.datatype, _dims(shapes[i.name])) for i in inputs]
 
     def _run(self, inputs: Tensors) -> Tensors:
@@ -99,6 +102,12 @@ class PaddleOrigin(Origin):
 
     def to_onnx(self, ranges: Profile) -> ir.Model:
         return ir.load(conversion.to_onnx(self._model, workspace.cache()))
+
+
+def of(files: GraphFiles, opened: ExitStack) -> Origin:
+    if isinstance(files, PaddleModel):
+        return PaddleOrigin(files, opened)
+    return OnnxOrigin(files, opened)
 
 
 @contextmanager

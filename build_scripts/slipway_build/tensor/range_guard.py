@@ -3,6 +3,7 @@
 Triton's config can bound only the batch axis, and ONNX Runtime takes any size on the others.
 """
 
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -10,6 +11,7 @@ from onnx_ir.passes import common as passes
 
 from slipway.shapes import ShapeRange, spell
 from slipway.signature import Signature
+from slipway_build.graphs import editing
 from slipway_build.graphs.files import save
 from slipway_build.tensor.interface import constant, reshape_input
 
@@ -38,8 +40,7 @@ def _guard(graph: ir.Graph, value: ir.Value, span: ShapeRange) -> None:
     These operators take these types in every opset since 7.
     """
 
-    def op(kind: str, *inputs: ir.Value, **attributes: int) -> ir.Value:
-        return ir.node(kind, inputs, attributes, graph=graph).outputs[0]
+    op = partial(editing.add, graph)
 
     def as_float(sizes: ir.Value) -> ir.Value:
         return op("Cast", sizes, to=ir.DataType.FLOAT)

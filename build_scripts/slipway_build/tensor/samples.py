@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from slipway.errors import SlipwayError
 from slipway.wire import MAX_TENSOR_BYTES, Tensors
 from slipway_backend import rows
+from slipway_build.image_files import IMAGES
 from slipway_build.tensor import arrays
 from slipway_build.tensor.declared import Declared
 
@@ -17,7 +18,6 @@ T = TypeVar("T")
 
 # Of more than this, an even spread is used.
 MOST_SAMPLES = 256
-_IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
 
 
 class Sample(NamedTuple):
@@ -30,7 +30,7 @@ def files(path: Path) -> list[Path]:
     if not path.exists():
         raise SlipwayError(f"{path} does not exist.")
     found = [path] if path.is_file() else sorted(path.rglob("[!.]*"))
-    usable = [f for f in found if f.suffix.lower() in (*arrays.SUFFIXES, *_IMAGES) and f.is_file()]
+    usable = [f for f in found if f.suffix.lower() in (*arrays.SUFFIXES, *IMAGES) and f.is_file()]
     if not usable:
         raise SlipwayError(
             f"{path} has no samples. They are .npy or .npz files, or a classifier's images."

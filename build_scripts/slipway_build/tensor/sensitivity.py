@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from onnx_ir.passes import common as passes
 from slipway.wire import Tensors
 from slipway_backend import engines
 from slipway_backend.cores import Threads
+from slipway_build.graphs import editing
 from slipway_build.graphs.files import save
 from slipway_build.tensor import comparing
 
@@ -73,8 +75,7 @@ def _instrument(graph: ir.Graph, node: ir.Node, name: str) -> dict[str, NDArray[
         graph.inputs.append(ir.val(key, ir.DataType.FLOAT, list(shape)))
         return graph.inputs[-1]
 
-    def op(kind: str, *inputs: ir.Value) -> ir.Value:
-        return ir.node(kind, inputs, graph=graph).outputs[0]
+    op = partial(editing.add, graph)
 
     def switched(value: ir.Value) -> ir.Value:
         scaled = op("Mul", value, switch)

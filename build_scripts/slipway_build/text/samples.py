@@ -46,7 +46,7 @@ def load_test_calls(client: Client, model: str, path: Path | None, items: int) -
     return text_calls(read_texts(path or BUNDLED_TEXTS), items)
 
 
-def cycled(texts: Sequence[str], start: int, count: int) -> list[str]:
+def cycled(texts: Sequence[T], start: int, count: int) -> list[T]:
     return [texts[(start + offset) % len(texts)] for offset in range(count)]
 
 

@@ -1,0 +1,1 @@
+"""From the bytes of an image or a PDF to its lines of text."""

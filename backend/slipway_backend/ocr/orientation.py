@@ -1,0 +1,48 @@
+"""Finds which way up a page is, by reading a few of its lines."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from slipway_backend.ocr import boxes
+from slipway_backend.ocr.boxes import Box
+from slipway_backend.ocr.recognition import SURE, TALL, Reader, Reading
+from slipway_backend.ocr.steps import INVERTED, ORIENT, Run, Settings, Steps, together
+
+_PROBES = 4
+_LEGIBLE = 0.8
+_LEAST_CHARACTERS = 3
+
+
+def quarter_turns(reader: Reader, found: Sequence[Box], settings: Settings) -> Steps[int | None]:
+    """How far the page is turned clockwise, or None if these lines cannot tell."""
+    level = [box for box in found if boxes.aspect(box) >= 1 / TALL]
+    upright = [boxes.turned(box, 1) for box in found if boxes.aspect(box) < 1 / TALL]
+    is_on_its_side = sum(map(boxes.aspect, upright)) > sum(map(boxes.aspect, level))
+    probes = sorted(upright if is_on_its_side else level, key=boxes.aspect)[-_PROBES:]
+    guess = yield from _guess(reader, probes, settings)
+    readings = {guess: (yield from _read(reader, probes, guess))}
+    if readings[guess].score < SURE:
+        readings[2 - guess] = yield from _read(reader, probes, 2 - guess)
+        guess = 2 if readings[2].turns(readings[0]) else 0
+    is_clear = readings[guess].score >= _LEGIBLE and len(readings[guess].text) >= _LEAST_CHARACTERS
+    return guess + is_on_its_side if is_clear else None
+
+
+def _guess(reader: Reader, probes: Sequence[Box], settings: Settings) -> Steps[int]:
+    """Which way to read first. The classifier is often wrong, so it decides no more than that."""
+    if (size := settings.orient_size) is None:
+        return 0
+    # It knows lines of its own proportions, and not long ones pressed into them.
+    starts = (boxes.part(box, 0, min(1, size[1] / size[0] / boxes.aspect(box))) for box in probes)
+    outputs = yield [Run(ORIENT, size, partial(boxes.cut, reader.image, b, size)) for b in starts]
+    return 2 if np.mean([output[INVERTED] for output in outputs]) > _LEGIBLE else 0
+
+
+def _read(reader: Reader, probes: Sequence[Box], quarters: int) -> Steps[Reading]:
+    """All of them as one line."""
+    readings = yield from together(*(reader.glance(boxes.turned(b, quarters)) for b in probes))
+    text = "".join(reading.text for reading in readings)
+    score = sum(reading.score * len(reading.text) for reading in readings) / max(1, len(text))
+    return readings[0]._replace(text=text, score=score)

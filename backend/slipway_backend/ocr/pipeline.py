@@ -1,0 +1,95 @@
+"""Reads a page: one quick look at all of it, then closer looks at what that leaves in doubt."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from slipway_backend.ocr import attention, boxes, detection, layout, orientation
+from slipway_backend.ocr.detection import Region, Sighting
+from slipway_backend.ocr.recognition import Reader, Reading
+from slipway_backend.ocr.steps import Pixels, Settings, Steps, together
+
+# The first look: enough for 9-point type on an A4 page.
+_FIRST_PIXELS = 620_000
+_LOOKS, _CLOSER = 3, 1.7
+# Below this scale, legible text can escape the detector without a trace.
+_SEES_ALL = 0.55
+# A thinner core, in the detector's pixels, may be two lines, or lack its ends.
+_CLEAR_THICKNESS = 4.0
+# A line that scores less may be a block of smaller ones.
+_SETTLED = 0.85
+# Under this score it is a texture that looks like text.
+_LEAST_SCORE = 0.5
+# By quarter turns to undo.
+_UNDO = {1: cv2.ROTATE_90_COUNTERCLOCKWISE, 2: cv2.ROTATE_180, 3: cv2.ROTATE_90_CLOCKWISE}
+
+
+class Page(NamedTuple):
+    # Of the upright page.
+    width: int
+    height: int
+    # The degrees by which the image was turned counter-clockwise to make it so.
+    rotation: int
+    lines: list[Reading]
+
+
+def read(image: Pixels, settings: Settings) -> Steps[Page]:
+    found = yield from _look(image, settings, may_turn=True)
+    quarters = found if isinstance(found, int) else 0
+    if quarters:
+        # From the start, so that a turned page gives exactly what an upright copy does.
+        image = cv2.rotate(image, _UNDO[quarters])
+        found = yield from _look(image, settings, may_turn=False)
+    assert isinstance(found, list)
+    height, width = image.shape[:2]
+    lines = [line for line in found if line.score >= _LEAST_SCORE]
+    ordered = (lines[index] for index in layout.order([line.box for line in lines]))
+    clipped = [line._replace(box=np.clip(line.box, 0, (width, height))) for line in ordered]
+    return Page(width, height, 90 * quarters, clipped)
+
+
+def _look(image: Pixels, settings: Settings, may_turn: bool) -> Steps[list[Reading] | int]:
+    """The lines, or the quarter turns by which the page is not upright."""
+    height, width = image.shape[:2]
+    scale = min(1, math.sqrt(_FIRST_PIXELS / (width * height)))
+    reader, regions = Reader(image, settings), [Region(0, 0, width, height)]
+    settled: list[Reading] = []
+    unsettled: list[Reading] = []
+    for look in range(1, _LOOKS + 1):
+        scans = yield from together(*(detection.scan(image, r, scale, settings) for r in regions))
+        known = np.array([line.box for line in settled])
+        new = [s for scan in scans for s in scan if not boxes.overlapping(s.box, known)]
+        clear = [s.box for s in new if look == _LOOKS or not _is_thin(s)]
+        thin = [s.box for s in new if _is_thin(s)]
+        if may_turn and clear:
+            if quarters := (yield from orientation.quarter_turns(reader, clear, settings)):
+                return quarters
+            may_turn = quarters is None
+        lines = _better(unsettled, (yield from together(*map(reader.read, clear))))
+        settled += [line for line in lines if line.score >= _SETTLED]
+        unsettled = [line for line in lines if line.score < _SETTLED]
+        doubted = thin + [line.box for line in unsettled if look == 1]
+        explained = [line.box for line in settled] if scale < _SEES_ALL else None
+        scale = max(scale * _CLOSER, _SEES_ALL)
+        if look == _LOOKS or not (regions := attention.regions(image, scale, doubted, explained)):
+            break
+    return settled + unsettled
+
+
+def _is_thin(sighting: Sighting) -> bool:
+    return sighting.thickness < _CLEAR_THICKNESS
+
+
+def _better(earlier: Sequence[Reading], closer: Sequence[Reading]) -> list[Reading]:
+    """Where two looks read the same place, the one that found more there."""
+    kept, beaten = [], set()
+    places = np.array([line.box for line in closer])
+    for line in earlier:
+        rivals = boxes.overlapping(line.box, places)
+        if line.weight > sum(max(0, closer[index].weight) for index in rivals):
+            kept.append(line)
+            beaten.update(rivals)
+    return kept + [line for index, line in enumerate(closer) if index not in beaten]

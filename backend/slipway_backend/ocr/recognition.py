@@ -1,0 +1,118 @@
+"""Reads one line. Its crop depends on its box alone, so its text never depends on its batch."""
+
+import math
+import re
+from bisect import bisect_left
+from functools import partial
+from typing import Any, NamedTuple
+
+import bidi
+import numpy as np
+from numpy.typing import NDArray
+
+from slipway.wire import Tensors
+from slipway_backend.ocr import boxes
+from slipway_backend.ocr.boxes import Box
+from slipway_backend.ocr.steps import CLASSES, REC, SCORES, Pixels, Run, Settings, Steps, together
+
+# A crop is stretched to the next of these, and never padded. A longer one is read in windows.
+WIDTHS = (
+    *range(32, 288, 32),
+    *(288, 336, 384, 448, 512, 576, 640, 704, 768, 864, 960, 1056, 1152, 1280, 1408, 1536),
+)
+_OVERLAP = 256
+# Around a box, as shares of its height.
+_END_MARGIN, _SIDE_MARGIN = 0.1, 0.1
+# The recogniser needs about two steps a character, and most type gives it three. So a line is first
+# read narrowed, and again at its full width if that left it crowded or in doubt.
+_NARROWED = 0.8
+_NEVER_NARROWED_PIXELS = 128
+_CROWDED = 0.58
+SURE = 0.95
+# Under this score a line may be upside down, and is tried the other way up.
+_MAYBE_TURNED = 0.9
+_TURNING_GAIN = 0.08
+# A box that is this many times as tall as wide holds a line on its side, or a column.
+TALL = 2.0
+_RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
+
+
+class Reading(NamedTuple):
+    box: Box
+    text: str
+    # The mean probability of its characters.
+    score: float
+    # Characters a step.
+    density: float
+
+    @property
+    def weight(self) -> float:
+        """Grows with each likely character, so that a sure fragment does not beat a whole line."""
+        return len(self.text) * (self.score - 0.5)
+
+    def turns(self, other: "Reading") -> bool:
+        """Whether it is so much better that the other must have been the wrong way up."""
+        return self.score > other.score + _TURNING_GAIN and self.weight > max(1, other.weight)
+
+
+class Reader:
+    def __init__(self, image: Pixels, settings: Settings) -> None:
+        self.image, self._settings = image, settings
+        self._readings: dict[tuple[bytes, int], Reading] = {}
+
+    def read(self, box: Box) -> Steps[Reading]:
+        """Whichever way its text runs."""
+        box = boxes.turned(box, 1) if boxes.aspect(box) < 1 / TALL else box
+        best = yield from self.glance(box)
+        if best.score >= SURE and best.density < _CROWDED:
+            return best
+        quarters = (1, 2, 3) if boxes.aspect(box) < 2 * TALL else (2,)
+        others = [boxes.turned(box, n) for n in quarters] if best.score < _MAYBE_TURNED else []
+        wide, *turned = yield from together(self.glance(box, 1), *map(self.glance, others))
+        best = wide if wide.weight > best.weight else best
+        return max((r for r in turned if r.turns(best)), key=lambda r: r.weight, default=best)
+
+    def glance(self, box: Box, narrowing: float = _NARROWED) -> Steps[Reading]:
+        """In the box's own direction."""
+        thickness, rows = boxes.height(box), self._settings.line_height
+        crop = boxes.grown(box, _END_MARGIN * thickness, _SIDE_MARGIN * thickness)
+        natural = boxes.aspect(crop) * rows
+        width, starts = _windows(max(natural * narrowing, min(natural, _NEVER_NARROWED_PIXELS)))
+        total = starts[-1] + width
+        if (key := (box.tobytes(), total)) not in self._readings:
+            parts = (boxes.part(crop, start / total, (start + width) / total) for start in starts)
+            outputs = yield [
+                Run(REC, (rows, width), partial(boxes.cut, self.image, part, (rows, width)))
+                for part in parts
+            ]
+            self._readings[key] = self._decode(box, *_joined(outputs, width))
+        return self._readings[key]
+
+    def _decode(self, box: Box, classes: NDArray[Any], scores: NDArray[Any]) -> Reading:
+        is_new = (classes != 0) & (np.diff(classes, prepend=0) != 0)
+        text = "".join(self._settings.alphabet[index] for index in classes[is_new].tolist()).strip()
+        if _RIGHT_TO_LEFT.search(text):
+            text = bidi.get_display(text)  # it was read from the left, which this undoes
+        score = float(scores[is_new].mean()) if text else 0
+        return Reading(box, text, score, float(is_new.mean()))
+
+
+def _windows(wanted: float) -> tuple[int, range]:
+    """Their width, and where each starts."""
+    count = max(1, math.ceil((wanted - _OVERLAP) / (WIDTHS[-1] - _OVERLAP)))
+    width = WIDTHS[bisect_left(WIDTHS, (wanted - _OVERLAP) / count + _OVERLAP, hi=len(WIDTHS) - 1)]
+    return width, range(0, count * (width - _OVERLAP), width - _OVERLAP) if count > 1 else range(1)
+
+
+def _joined(windows: list[Tensors], width: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Neighbours are joined where they agree, as near to the middle of their overlap as can be."""
+    classes, scores = windows[0][CLASSES], windows[0][SCORES]
+    shared = len(classes) * _OVERLAP // width
+    for window in windows[1:]:
+        agree = classes[-shared:] == window[CLASSES][:shared]
+        # Else one character could be read twice, a step apart.
+        is_firm = np.convolve(agree, np.ones(3), "same") * shared
+        seam = int((is_firm - abs(np.arange(shared) - shared / 2)).argmax())
+        classes = np.concatenate([classes[: seam - shared], window[CLASSES][seam:]])
+        scores = np.concatenate([scores[: seam - shared], window[SCORES][seam:]])
+    return classes, scores

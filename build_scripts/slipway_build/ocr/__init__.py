@@ -1,0 +1,1 @@
+"""PP-OCR at build time."""
