@@ -64,7 +64,7 @@ def _is_prose(text: str) -> bool:
 
 
 def _scene(seed: int, photos: Path) -> Image.Image:
-    """The photographs are small, so enlarged they lack fine detail. Half get a patch that has it."""
+    """The photographs are small, so enlarged they lack fine detail. Half get a patch of it."""
     rng = random.Random(seed)
     width, height = _PHOTO_SIZES[seed % len(_PHOTO_SIZES)]
     (scene,) = tensor_sources.crops(photos, 1, seed)

@@ -1,7 +1,6 @@
 """Runs RapidOCR on files' bytes, in the peers' environment. Requests are JSON lines."""
 
 import json
-import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +11,6 @@ from queue import SimpleQueue
 import numpy as np
 
 from peers import CORES
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-sys.modules["openvino.tools.ovc"] = None  # it reports its import
 
 
 @cache
@@ -28,7 +24,9 @@ def _copies(engine: str, count: int, options: str) -> SimpleQueue:
         settings["EngineConfig.openvino.enable_cpu_pinning"] = False
     copies = SimpleQueue()
     for _ in range(count):
-        copies.put(RapidOCR(params={"Global.log_level": "critical", **settings, **json.loads(options)}))
+        copies.put(
+            RapidOCR(params={"Global.log_level": "critical", **settings, **json.loads(options)})
+        )
     return copies
 
 

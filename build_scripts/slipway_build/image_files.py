@@ -8,6 +8,8 @@ from slipway.errors import SlipwayError
 IMAGES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 # The last three are not read. They are listed so that each is reported, and not passed over.
 _PAGES = (*IMAGES, ".pdf", ".heic", ".heif", ".avif")
+# Of what `slipway ocr --draw` writes. A folder's own drawings are not read again.
+DRAWING_SUFFIX = ".ocr.png"
 
 
 def find(path: Path) -> list[Path]:
@@ -19,6 +21,7 @@ def find(path: Path) -> list[Path]:
         for file in path.rglob("*")
         if file.suffix.lower() in _PAGES
         and not any(part.startswith(".") for part in file.relative_to(path).parts)
+        and not file.name.endswith(DRAWING_SUFFIX)
         and not file.is_dir()
     ]
     if not files:

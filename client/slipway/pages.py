@@ -73,7 +73,7 @@ def _size(index: int, file: File) -> int:
     if isinstance(file, bytes | bytearray | memoryview):
         size = memoryview(file).nbytes
     elif isinstance(file, str | os.PathLike):
-        with _opening(index, file):
+        with _opening(index):
             found = Path(file).stat()
             if not stat.S_ISREG(found.st_mode):
                 raise ValueError("it is not a file")
@@ -93,19 +93,17 @@ def _size(index: int, file: File) -> int:
 def _read(index: int, file: File) -> bytes:
     if isinstance(file, bytes | bytearray | memoryview):
         return bytes(file)
-    with _opening(index, file):
+    with _opening(index):
         return Path(file).read_bytes()
 
 
 @contextmanager
-def _opening(index: int, file: str | os.PathLike[str]) -> Iterator[None]:
+def _opening(index: int) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise InvalidRequest(
-            f"images[{index}] cannot be read from {os.fspath(file)!r:.300}: {reason}."
-        ) from None
+        raise InvalidRequest(f"images[{index}] cannot be read: {reason}.") from error
 
 
 def _spans(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:

@@ -20,7 +20,7 @@ _STROKE = np.ones((1, 5), np.uint8)
 _CONTRAST = 40
 _CROWDED = 0.06
 _NEIGHBOURS = np.ones((1, 2), np.uint8)
-_CONTEXT = np.ones((3, 5), np.uint8)
+_CONTEXT = np.ones((5, 7), np.uint8)
 
 
 def regions(

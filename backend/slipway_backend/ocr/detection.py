@@ -15,7 +15,8 @@ from slipway_backend.ocr.steps import DET, TEXT_MAP, Pixels, Run, Settings, Step
 
 # Engines compile kernels for each new shape and keep them, so tiles have few. All sizes here are in
 # the detector's pixels.
-TILE_SIDES = (64, 128, 192, 288, 416, 544, 672, 800, 960)
+TILE_SIDES = (64, 128, 192, 288, 416, 544, 672, 800, 960, 1184, 1440, 1760)
+_WIDEST_SQUARE = 960
 _OVERLAP = 64
 # The detector misses text that touches the edge.
 _BORDER = 8
@@ -24,6 +25,8 @@ _LEAST_STRETCH, _MOST_STRETCH = 0.92, 1.2
 _SMALLEST_CORE = 2.5
 # A rounder core has no axis of its own.
 _ELONGATED = 1.5
+# As shares of their height: how far pieces of a line may differ, and how far they must overlap.
+_ASTRAY, _SHARED = 0.25, 0.1
 
 
 class Region(NamedTuple):
@@ -37,6 +40,8 @@ class Sighting(NamedTuple):
     box: Box
     # Of the line's core, in the detector's pixels.
     thickness: float
+    # Whether the region ends in it, where the image goes on.
+    is_cut: bool = False
 
 
 class _Axis(NamedTuple):
@@ -47,9 +52,9 @@ class _Axis(NamedTuple):
     starts: range
 
     @classmethod
-    def fit(cls, wanted: float) -> "_Axis":
+    def fit(cls, wanted: float, longest: int) -> "_Axis":
         least = max(1, wanted * _LEAST_STRETCH) + 2 * _BORDER
-        count = max(1, math.ceil((least - _OVERLAP) / (TILE_SIDES[-1] - _OVERLAP)))
+        count = max(1, math.ceil((least - _OVERLAP) / (longest - _OVERLAP)))
         tile = next(side for side in TILE_SIDES if count * (side - _OVERLAP) + _OVERLAP >= least)
         step = tile - _OVERLAP if count > 1 else tile
         room = (count - 1) * step + tile - 2 * _BORDER
@@ -71,7 +76,11 @@ class _Axis(NamedTuple):
 
 def scan(image: Pixels, region: Region, scale: float, settings: Settings) -> Steps[list[Sighting]]:
     part = image[region.top : region.bottom, region.left : region.right]
-    down, across = (_Axis.fit(side * scale) for side in part.shape[:2])
+    # A seam can part large letters, so a narrow region's tiles are longer.
+    short = _Axis.fit(min(part.shape[:2]) * scale, _WIDEST_SQUARE)
+    longest = max(side for side in TILE_SIDES if side * short.tile <= _WIDEST_SQUARE**2)
+    long = _Axis.fit(max(part.shape[:2]) * scale, longest)
+    down, across = (short, long) if part.shape[0] < part.shape[1] else (long, short)
     canvas = _framed(resized(part, across.content, down.content), down, across)
     corners = list(product(down.starts, across.starts))
     outputs = yield [
@@ -83,10 +92,13 @@ def scan(image: Pixels, region: Region, scale: float, settings: Settings) -> Ste
         inner = np.s_[down.trusted(y) :, across.trusted(x) :]
         _tile(text_map, y, x, down.tile, across.tile)[inner] = output[TEXT_MAP][inner]
     stretch = np.divide(part.shape[1::-1], (across.content, down.content))
-    return [
-        Sighting((box - (across.offset, down.offset)) * stretch + region[:2], thickness)
-        for box, thickness in _sightings(text_map, settings)
-    ]
+    found = []
+    for box, thickness, _ in _joined(_sightings(text_map, settings)):
+        placed = (box - (across.offset, down.offset)) * stretch + region[:2]
+        inside = np.clip(placed, 0, image.shape[1::-1])
+        is_cut = bool((inside < region[:2]).any() or (inside > region[2:]).any())
+        found.append(Sighting(placed, thickness, is_cut))
+    return found
 
 
 def resized(image: Pixels, width: int, height: int) -> Pixels:
@@ -119,6 +131,30 @@ def _sightings(text_map: NDArray[np.float32], settings: Settings) -> list[Sighti
     return [found for outline in outlines if (found := _measure(text_map, outline, settings))]
 
 
+def _joined(sightings: list[Sighting]) -> list[Sighting]:
+    """Pieces of one line whose boxes run into each other, and would both read what they share."""
+    lines: list[Sighting] = []
+    ends = np.empty((len(sightings), 2))
+    for box, thickness, _ in sorted(sightings, key=lambda found: found.box.sum()):
+        side = int(boxes.aspect(box) < 1 / _ELONGATED)
+        box, size = boxes.turned(box, side), min(boxes.height(box), boxes.length(box))
+        along = (box[1] - box[0]) / boxes.length(box)
+        reach = (ends[: len(lines)] - (box[0] + box[3]) / 2) / size
+        is_before = (abs(reach @ (-along[1], along[0])) < _ASTRAY) & (reach @ along > _SHARED)
+        is_before &= reach @ along < boxes.aspect(box)
+        place = len(lines)
+        for index in np.flatnonzero(is_before).tolist():
+            first = boxes.turned(lines[index].box, side)
+            if abs(boxes.height(first) / size - 1) < _ASTRAY and boxes.aspect(first) > 1 / _ELONGATED:
+                place, start, end = index, (first[0] + first[3]) / 2, (box[1] + box[2]) / 2
+                half = (first[3] - first[0] + box[3] - box[0]) / 4
+                box = np.array([start - half, end - half, end + half, start + half])
+                break
+        ends[place] = (box[1] + box[2]) / 2
+        lines[place : place + 1] = [Sighting(boxes.turned(box, -side), thickness)]
+    return lines
+
+
 def _measure(
     text_map: NDArray[np.float32], outline: NDArray[Any], settings: Settings
 ) -> Sighting | None:
@@ -134,7 +170,7 @@ def _measure(
     if min(width, height) < 2 or cv2.mean(window, inside)[0] < settings.box_threshold:
         return None
     weights = (window / settings.threshold - 1).clip(0, 1) * inside
-    moments = cv2.moments(weights)
+    moments = cv2.moments(weights.astype(np.float64))  # two columns of float32 would be points
     xx, xy, yy = (moments[key] / moments["m00"] for key in ("mu20", "mu11", "mu02"))
     mean, lean = (xx + yy) / 2, math.hypot((xx - yy) / 2, xy)
     is_elongated = mean + lean > _ELONGATED**2 * (mean - lean)

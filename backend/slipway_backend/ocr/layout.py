@@ -28,10 +28,11 @@ def order(lines: Sequence[Box]) -> list[int]:
     if len(lines) < 2:
         return list(range(len(lines)))
     stack = np.array(lines)
-    # Long lines know the page's skew best.
+    # Long lines know the page's skew best. Where most run down it, rows go from right to left.
     runs = stack[:, 1] - stack[:, 0]
-    level = runs[runs[:, 0] > abs(runs[:, 1])]
-    across = level.sum(0) / np.linalg.norm(level.sum(0)) if len(level) else np.array([1.0, 0.0])
+    level, hanging = (runs[runs[:, axis] > abs(runs[:, 1 - axis])].sum(0) for axis in (0, 1))
+    across = max(level + (1e-9, 0), hanging, key=lambda run: float(np.hypot(*run)))
+    across = across / np.hypot(*across)
     down = np.array([-across[1], across[0]])
     places = []
     for index, (box, run) in enumerate(zip(stack, runs, strict=True)):

@@ -1,7 +1,9 @@
 """Finds which way up a page is, by reading a few of its lines."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
+from unicodedata import east_asian_width
 
 import numpy as np
 
@@ -13,6 +15,8 @@ from slipway_backend.ocr.steps import INVERTED, ORIENT, Run, Settings, Steps, to
 _PROBES = 4
 _LEGIBLE = 0.8
 _LEAST_CHARACTERS = 3
+# Of a box, as a share of its height.
+_BLANK_END = 0.1
 
 
 def quarter_turns(reader: Reader, found: Sequence[Box], settings: Settings) -> Steps[int | None]:
@@ -27,7 +31,22 @@ def quarter_turns(reader: Reader, found: Sequence[Box], settings: Settings) -> S
         readings[2 - guess] = yield from _read(reader, probes, 2 - guess)
         guess = 2 if readings[2].turns(readings[0]) else 0
     is_clear = readings[guess].score >= _LEGIBLE and len(readings[guess].text) >= _LEAST_CHARACTERS
+    if is_on_its_side and guess == 0 and (yield from _are_columns(reader, probes)):
+        return 0
     return guess + is_on_its_side if is_clear else None
+
+
+def _are_columns(reader: Reader, probes: Sequence[Box]) -> Steps[bool]:
+    """Chinese and Japanese may run down an upright page. Each character then reads as it stands."""
+    line = yield from reader.glance(probes[-1])
+    count = len(line.text)
+    if count < _LEAST_CHARACTERS or sum(east_asian_width(c) == "W" for c in line.text) < count / 2:
+        return False
+    inner = boxes.grown(line.box, -boxes.height(line.box) * _BLANK_END, 0)
+    places = range(0, count, math.ceil(count / _PROBES))
+    cells = (boxes.part(inner, place / count, (place + 1) / count) for place in places)
+    alone = yield from together(*(reader.glance(boxes.turned(cell, -1)) for cell in cells))
+    return 2 * sum(bool(cell.text) and cell.text in line.text for cell in alone) > len(alone)
 
 
 def _guess(reader: Reader, probes: Sequence[Box], settings: Settings) -> Steps[int]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from slipway_backend.ocr import attention, boxes, detection, layout, orientation
 from slipway_backend.ocr.detection import Region, Sighting
-from slipway_backend.ocr.recognition import Reader, Reading
+from slipway_backend.ocr.recognition import SURE, Reader, Reading
 from slipway_backend.ocr.steps import Pixels, Settings, Steps, together
 
 # The first look: enough for 9-point type on an A4 page.
@@ -21,8 +21,10 @@ _SEES_ALL = 0.55
 _CLEAR_THICKNESS = 4.0
 # A line that scores less may be a block of smaller ones.
 _SETTLED = 0.85
-# Under this score it is a texture that looks like text.
-_LEAST_SCORE = 0.5
+# A thin line is worth a closer look unless it scores this.
+_ROOMY_THICKNESS, _BEYOND_DOUBT = 7.0, 0.96
+# With less weight it is a texture that looks like text: one character needs a score of 0.7.
+_LEAST_WEIGHT = 0.2
 # By quarter turns to undo.
 _UNDO = {1: cv2.ROTATE_90_COUNTERCLOCKWISE, 2: cv2.ROTATE_180, 3: cv2.ROTATE_90_CLOCKWISE}
 
@@ -45,7 +47,7 @@ def read(image: Pixels, settings: Settings) -> Steps[Page]:
         found = yield from _look(image, settings, may_turn=False)
     assert isinstance(found, list)
     height, width = image.shape[:2]
-    lines = [line for line in found if line.score >= _LEAST_SCORE]
+    lines = [line for line in found if line.weight >= _LEAST_WEIGHT]
     ordered = (lines[index] for index in layout.order([line.box for line in lines]))
     clipped = [line._replace(box=np.clip(line.box, 0, (width, height))) for line in ordered]
     return Page(width, height, 90 * quarters, clipped)
@@ -59,28 +61,33 @@ def _look(image: Pixels, settings: Settings, may_turn: bool) -> Steps[list[Readi
     settled: list[Reading] = []
     unsettled: list[Reading] = []
     for look in range(1, _LOOKS + 1):
+        is_last = look == _LOOKS or scale >= _CLOSER
         scans = yield from together(*(detection.scan(image, r, scale, settings) for r in regions))
         known = np.array([line.box for line in settled])
         new = [s for scan in scans for s in scan if not boxes.overlapping(s.box, known)]
-        clear = [s.box for s in new if look == _LOOKS or not _is_thin(s)]
-        thin = [s.box for s in new if _is_thin(s)]
+        clear = [s for s in new if is_last or s.thickness >= _CLEAR_THICKNESS]
         if may_turn and clear:
-            if quarters := (yield from orientation.quarter_turns(reader, clear, settings)):
+            found = [s.box for s in clear]
+            if quarters := (yield from orientation.quarter_turns(reader, found, settings)):
                 return quarters
             may_turn = quarters is None
-        lines = _better(unsettled, (yield from together(*map(reader.read, clear))))
-        settled += [line for line in lines if line.score >= _SETTLED]
-        unsettled = [line for line in lines if line.score < _SETTLED]
-        doubted = thin + [line.box for line in unsettled if look == 1]
+        readings = yield from together(*(reader.read(s.box) for s in clear))
+        read_now = [(r, s) for r, s in zip(readings, clear, strict=True) if not s.is_cut or r.score >= SURE]
+        open_to_doubt = {id(r) for r, s in read_now if look == 1 and _is_in_doubt(r, s)}
+        lines = _better(unsettled, [reading for reading, _ in read_now])
+        unsettled = [line for line in lines if id(line) in open_to_doubt]
+        settled += [line for line in lines if id(line) not in open_to_doubt]
+        doubted = [s.box for s in new if s.thickness < _CLEAR_THICKNESS]
+        doubted += [line.box for line in unsettled]
         explained = [line.box for line in settled] if scale < _SEES_ALL else None
         scale = max(scale * _CLOSER, _SEES_ALL)
-        if look == _LOOKS or not (regions := attention.regions(image, scale, doubted, explained)):
+        if is_last or not (regions := attention.regions(image, scale, doubted, explained)):
             break
     return settled + unsettled
 
 
-def _is_thin(sighting: Sighting) -> bool:
-    return sighting.thickness < _CLEAR_THICKNESS
+def _is_in_doubt(reading: Reading, sighting: Sighting) -> bool:
+    return reading.score < (_BEYOND_DOUBT if sighting.thickness < _ROOMY_THICKNESS else _SETTLED)
 
 
 def _better(earlier: Sequence[Reading], closer: Sequence[Reading]) -> list[Reading]:

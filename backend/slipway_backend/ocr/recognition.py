@@ -23,11 +23,12 @@ WIDTHS = (
 _OVERLAP = 256
 # Around a box, as shares of its height.
 _END_MARGIN, _SIDE_MARGIN = 0.1, 0.1
-# The recogniser needs about two steps a character, and most type gives it three. So a line is first
-# read narrowed, and again at its full width if that left it crowded or in doubt.
+# The recogniser needs nearly two steps a character, and most type gives it more. So a line is first
+# read narrowed, and again with room to spare if that left it crowded or in doubt.
 _NARROWED = 0.8
 _NEVER_NARROWED_PIXELS = 128
-_CROWDED = 0.58
+# Characters a step.
+_CROWDED, _ROOMY = 0.66, 0.48
 SURE = 0.95
 # Under this score a line may be upside down, and is tried the other way up.
 _MAYBE_TURNED = 0.9
@@ -68,16 +69,17 @@ class Reader:
             return best
         quarters = (1, 2, 3) if boxes.aspect(box) < 2 * TALL else (2,)
         others = [boxes.turned(box, n) for n in quarters] if best.score < _MAYBE_TURNED else []
-        wide, *turned = yield from together(self.glance(box, 1), *map(self.glance, others))
+        stretch = max(1, _NARROWED * best.density / _ROOMY)
+        wide, *turned = yield from together(self.glance(box, stretch), *map(self.glance, others))
         best = wide if wide.weight > best.weight else best
         return max((r for r in turned if r.turns(best)), key=lambda r: r.weight, default=best)
 
-    def glance(self, box: Box, narrowing: float = _NARROWED) -> Steps[Reading]:
+    def glance(self, box: Box, stretch: float = _NARROWED) -> Steps[Reading]:
         """In the box's own direction."""
         thickness, rows = boxes.height(box), self._settings.line_height
         crop = boxes.grown(box, _END_MARGIN * thickness, _SIDE_MARGIN * thickness)
         natural = boxes.aspect(crop) * rows
-        width, starts = _windows(max(natural * narrowing, min(natural, _NEVER_NARROWED_PIXELS)))
+        width, starts = _windows(max(natural * stretch, min(natural, _NEVER_NARROWED_PIXELS)))
         total = starts[-1] + width
         if (key := (box.tobytes(), total)) not in self._readings:
             parts = (boxes.part(crop, start / total, (start + width) / total) for start in starts)

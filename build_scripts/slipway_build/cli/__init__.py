@@ -8,7 +8,7 @@ import sys
 import click
 
 from slipway.errors import SlipwayError
-from slipway_build.cli import building, calling, deciding, inferring, serving
+from slipway_build.cli import building, calling, deciding, inferring, reading, serving
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -22,6 +22,7 @@ for _command in (
     *serving.COMMANDS,
     *calling.COMMANDS,
     deciding.decide,
+    reading.ocr,
     inferring.infer,
 ):
     slipway.add_command(_command)

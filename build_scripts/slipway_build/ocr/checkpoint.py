@@ -159,7 +159,7 @@ class OcrCheckpoint:
 def _limits(part: Part) -> Limits:
     height, width = part.size
     shapes = {
-        DET: [(1, side, side) for side in (TILE_SIDES[0], TILE_SIDES[-3], TILE_SIDES[-1])],
+        DET: [(1, side, side) for side in (TILE_SIDES[0], 672, TILE_SIDES[-1])],
         REC: [(1, height, WIDTHS[0]), (4, height, 768), (MOST_ROWS, height, WIDTHS[-1])],
         ORIENT: [(rows, height, width) for rows in (1, 4, MOST_ROWS)],
     }

@@ -11,7 +11,7 @@ from onnxscript import optimizer, version_converter
 from slipway.errors import SlipwayError
 from slipway_backend.ocr import steps
 from slipway_backend.ocr.steps import DET, ORIENT, PIXELS, REC
-from slipway_build.graphs import editing
+from slipway_build.graphs import editing, subpixel
 from slipway_build.graphs.editing import array_of
 from slipway_build.ocr.parts import Part
 
@@ -61,7 +61,11 @@ def _modernised(part: Part) -> ir.Model:
 def _take_pixels(graph: ir.Graph, part: Part) -> None:
     add = partial(editing.add, graph)
     height, width = part.size
-    shape: dict[str, list[int | str]] = {DET: [1, "height", "width"], REC: ["n", height, "width"], ORIENT: ["n", height, width]}
+    shape: dict[str, list[int | str]] = {
+        DET: [1, "height", "width"],
+        REC: ["n", height, "width"],
+        ORIENT: ["n", height, width],
+    }
     pixels = ir.val(PIXELS, ir.DataType.UINT8, [*shape[part.role], 3])
     value = add("Transpose", add("Cast", pixels, to=ir.DataType.FLOAT), perm=[0, 3, 1, 2])
     if part.description.is_rgb:
@@ -72,12 +76,7 @@ def _take_pixels(graph: ir.Graph, part: Part) -> None:
 
 
 def _text_map(graph: ir.Graph, output: ir.Value, part: Part) -> Outputs:
-    add = partial(editing.add, graph)
-    # With its one channel last, as engines keep it, a sigmoid is not vectorised.
-    if logits := _input_of("Sigmoid", output):
-        value = add("Sigmoid", add("Squeeze", logits, [1]))
-    else:
-        value = add("Squeeze", output, [1])
+    value = editing.add(graph, "Squeeze", subpixel.rewritten(graph, output), [1])
     return [(ir.val(steps.TEXT_MAP, ir.DataType.FLOAT, [1, "height", "width"]), value)]
 
 
@@ -106,9 +105,9 @@ def _likeliest(graph: ir.Graph, output: ir.Value, part: Part) -> Outputs:
     shares = add(
         "Exp", add("Sub", add("Concat", bests, rivals, axis=2), add("ReduceMax", bests, [2]))
     )
-    total = add(
-        "Sub", add("ReduceSum", shares, [2], keepdims=0), np.float32(1)
-    )  # the best is in twice
+    # As a product, since OpenVINO would otherwise copy the whole table to fp32.
+    total = add("MatMul", shares, np.ones((_COLUMNS + rows, 1), np.float32))
+    total = add("Sub", add("Squeeze", total, [2]), np.float32(1))  # the best is in twice
     classes = add("Cast", add("Squeeze", index, [2]), to=ir.DataType.INT32)
     return [
         (ir.val(steps.CLASSES, ir.DataType.INT32, ["n", "steps"]), classes),
