@@ -6,9 +6,11 @@ from hypothesis import settings
 from sentence_transformers.sentence_transformer import modules
 
 import checkpoints
+import ocr_pages
 import onnx_graphs
 from harness import QUICK
 from slipway import Client, wire
+from slipway_backend import engines
 from slipway_build import launcher
 from slipway_build.cli import slipway as cli
 
@@ -66,6 +68,12 @@ def repository(tmp_path_factory, sources, build):
         )
         if name in wire.CONTRACTS:
             build(*options, "--name", f"{name}-split", "--layout", "split")
+    # As a default build would choose, and without the part that is optional.
+    fastest = ["--engine", "openvino", "--precision", engines.get("openvino").precisions(None)[-1]]
+    needed = {role: ocr_pages.PARTS[role] for role in ("det", "rec")}
+    build(*ocr_pages.flags(needed), "--repo", root, *fastest)
+    split = ["--name", "ocr-split", "--layout", "split"]
+    build(*ocr_pages.flags(ocr_pages.PARTS), "--repo", root, *split)
     return root
 
 

@@ -104,7 +104,7 @@ def in_both_layouts(names):
     return [*names, *(f"{name}-split" for name in names if name in wire.CONTRACTS)]
 
 
-every_model = pytest.mark.parametrize("model", in_both_layouts([*CASES, "tensor"]))
+every_model = pytest.mark.parametrize("model", in_both_layouts([*CASES, "tensor", "ocr"]))
 tensor_models = pytest.mark.parametrize("model", in_both_layouts(["tensor"]))
 
 
@@ -134,7 +134,8 @@ def varied(count):
 
 
 def test_every_task_has_a_case():
-    assert {"tensor", *(case.task for case in CASES.values())} == set(wire.CONTRACTS)
+    """Those of `ocr` are in test_ocr.py."""
+    assert {"tensor", "ocr", *(case.task for case in CASES.values())} == set(wire.CONTRACTS)
 
 
 def test_awkward_texts_get_the_reference_answers(case, client, model, agrees):
@@ -215,9 +216,18 @@ def test_verify_passes(server, repository, model):
 
 @every_model
 def test_load_runs(server, model):
-    items = 8 if model.startswith("tensor") else 300
+    items = {"tensor": 8, "ocr": 1}.get(model.removesuffix("-split"), 300)
     done = slipway(
-        "load", model, "--seconds", 1, "--items", items, "--users", 2, "--address", server.address
+        "load",
+        model,
+        "--seconds",
+        1 + 2 * (items == 1),
+        "--items",
+        items,
+        "--users",
+        2,
+        "--address",
+        server.address,
     )
     assert "requests/s" in done.stdout
 

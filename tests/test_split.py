@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc as triton
 
+import ocr_pages
 from harness import QUICK, ready_address, refusal, running, slipway, snapshot
 from onnx_graphs import WORDS_SHAPE, normal, words_inputs, write
 from slipway import Client, SlipwayError, wire
@@ -22,7 +23,7 @@ from slipway_build import launcher, lowering, tasks, triton_config
 from slipway_build.gpu import plans
 from slipway_build.recipe import Recipe
 from slipway_build.repository import Repository
-from slipway_build.source import resolve
+from slipway_build.source import of_recipe
 
 SPLIT = ["--name", "embed", "--layout", "split", *QUICK]
 has_card = bool(gpu.devices())
@@ -115,6 +116,8 @@ def test_a_gpu_target_without_a_gpu_says_what_to_run_where(sources, tmp_path):
 
 
 def options_for(task, tmp_path):
+    if task == "ocr":
+        return {"parts": {role: str(file) for role, file in ocr_pages.PARTS.items()}}
     if task != "tensor":
         return {"tolerance": 0.2}  # so that some layers go to int8
     np.savez(tmp_path / "samples.npz", **words_inputs(20, 8))
@@ -134,9 +137,10 @@ def test_tensorrt_builds_every_graph_and_the_config_agrees(task, sources, tmp_pa
     monkeypatch.setattr(plans, "write", write_plan)
     monkeypatch.setattr(lowering, "_tensorrt_specs", lambda graph, _: plans.describe(rtx, graph))
     monkeypatch.setattr(lowering.worker, "call", lambda function, *given: function(*given))
-    recipe = Recipe(source="source", target="gpu", **options_for(task, tmp_path))
+    named = str(sources[task]) if task in sources else None
+    recipe = Recipe(source=named, target="gpu", **options_for(task, tmp_path))
     choices = [tasks.Choice("tensorrt", precision) for precision in ("f32", "f16", "bf16", "int8")]
-    source = resolve(str(sources[task]), None, tmp_path)
+    source = of_recipe(recipe, tmp_path)
     with closing(tasks.get(task).load(source, recipe)) as checkpoint:
         variants = checkpoint.export(tmp_path, choices)
         lower = lowering.Lowering(tmp_path, task, checkpoint.settings(), recipe)
@@ -212,6 +216,7 @@ def test_every_task_passes_the_gate_on_a_card(build, sources, tmp_path, task, en
         pytest.skip(f"needs an NVIDIA GPU that {engine} can use")
     root, options = tmp_path / "models", WORDS_SHAPE * (task == "tensor")
     on_gpu = ["--target", "gpu", "--engine", engine, "--layout", layout]
-    build(sources[task], "--repo", root, *on_gpu, *options)
+    source = ocr_pages.flags(ocr_pages.PARTS) if task == "ocr" else [sources[task]]
+    build(*source, "--repo", root, *on_gpu, *options)
     with launcher.serve(root) as server:
         slipway("verify", task, "--repo", root, "--address", server.address)

@@ -23,6 +23,8 @@ _BORDER = 8
 # How far the scale may stray to fill a tile.
 _LEAST_STRETCH, _MOST_STRETCH = 0.92, 1.2
 _SMALLEST_CORE = 2.5
+# A core is this much thicker than its type's size accounts for, which matters for small type.
+_BLUR = 0.6
 # A rounder core has no axis of its own.
 _ELONGATED = 1.5
 # As shares of their height: how far pieces of a line may differ, and how far they must overlap.
@@ -145,7 +147,10 @@ def _joined(sightings: list[Sighting]) -> list[Sighting]:
         place = len(lines)
         for index in np.flatnonzero(is_before).tolist():
             first = boxes.turned(lines[index].box, side)
-            if abs(boxes.height(first) / size - 1) < _ASTRAY and boxes.aspect(first) > 1 / _ELONGATED:
+            if (
+                abs(boxes.height(first) / size - 1) < _ASTRAY
+                and boxes.aspect(first) > 1 / _ELONGATED
+            ):
                 place, start, end = index, (first[0] + first[3]) / 2, (box[1] + box[2]) / 2
                 half = (first[3] - first[0] + box[3] - box[0]) / 4
                 box = np.array([start - half, end - half, end + half, start + half])
@@ -188,6 +193,8 @@ def _measure(
     reach = (points - centre) @ axes[long]
     centre += axes[long] * (reach.max() + reach.min()) / 2
     sides[long] = np.ptp(reach) + 1
+    thickness = float(sides.min())
+    sides[1 - long] -= _BLUR
     core = centre + np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * sides / 2 @ axes
     growth = settings.unclip_ratio * sides.prod() / (2 * sides.sum())
-    return Sighting(boxes.grown(core, growth, growth), float(sides.min()))
+    return Sighting(boxes.grown(core, growth, growth), thickness)

@@ -31,7 +31,7 @@ def order(lines: Sequence[Box]) -> list[int]:
     # Long lines know the page's skew best. Where most run down it, rows go from right to left.
     runs = stack[:, 1] - stack[:, 0]
     level, hanging = (runs[runs[:, axis] > abs(runs[:, 1 - axis])].sum(0) for axis in (0, 1))
-    across = max(level + (1e-9, 0), hanging, key=lambda run: float(np.hypot(*run)))
+    across = max(level, hanging, np.array([1e-9, 0]), key=lambda run: float(np.hypot(*run)))
     across = across / np.hypot(*across)
     down = np.array([-across[1], across[0]])
     places = []

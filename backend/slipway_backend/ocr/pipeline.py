@@ -72,7 +72,9 @@ def _look(image: Pixels, settings: Settings, may_turn: bool) -> Steps[list[Readi
                 return quarters
             may_turn = quarters is None
         readings = yield from together(*(reader.read(s.box) for s in clear))
-        read_now = [(r, s) for r, s in zip(readings, clear, strict=True) if not s.is_cut or r.score >= SURE]
+        read_now = [
+            (r, s) for r, s in zip(readings, clear, strict=True) if not s.is_cut or r.score >= SURE
+        ]
         open_to_doubt = {id(r) for r, s in read_now if look == 1 and _is_in_doubt(r, s)}
         lines = _better(unsettled, [reading for reading, _ in read_now])
         unsettled = [line for line in lines if id(line) in open_to_doubt]

@@ -25,10 +25,11 @@ _OVERLAP = 256
 _END_MARGIN, _SIDE_MARGIN = 0.1, 0.1
 # The recogniser needs nearly two steps a character, and most type gives it more. So a line is first
 # read narrowed, and again with room to spare if that left it crowded or in doubt.
-_NARROWED = 0.8
+_NARROWED = 0.74
 _NEVER_NARROWED_PIXELS = 128
 # Characters a step.
 _CROWDED, _ROOMY = 0.66, 0.48
+_WAVERING = 0.8
 SURE = 0.95
 # Under this score a line may be upside down, and is tried the other way up.
 _MAYBE_TURNED = 0.9
@@ -45,6 +46,8 @@ class Reading(NamedTuple):
     score: float
     # Characters a step.
     density: float
+    # Whether it may have lacked the steps for all its characters.
+    is_crowded: bool
 
     @property
     def weight(self) -> float:
@@ -65,11 +68,11 @@ class Reader:
         """Whichever way its text runs."""
         box = boxes.turned(box, 1) if boxes.aspect(box) < 1 / TALL else box
         best = yield from self.glance(box)
-        if best.score >= SURE and best.density < _CROWDED:
+        if best.score >= SURE and not best.is_crowded:
             return best
         quarters = (1, 2, 3) if boxes.aspect(box) < 2 * TALL else (2,)
         others = [boxes.turned(box, n) for n in quarters] if best.score < _MAYBE_TURNED else []
-        stretch = max(1, _NARROWED * best.density / _ROOMY)
+        stretch = max(1.05, _NARROWED * best.density / _ROOMY)
         wide, *turned = yield from together(self.glance(box, stretch), *map(self.glance, others))
         best = wide if wide.weight > best.weight else best
         return max((r for r in turned if r.turns(best)), key=lambda r: r.weight, default=best)
@@ -96,7 +99,11 @@ class Reader:
         if _RIGHT_TO_LEFT.search(text):
             text = bidi.get_display(text)  # it was read from the left, which this undoes
         score = float(scores[is_new].mean()) if text else 0
-        return Reading(box, text, score, float(is_new.mean()))
+        # A doubled letter needs a blank between its halves. Without room, it is one wavering run.
+        is_held = (classes[1:-1] != 0) & (classes[:-2] == classes[1:-1]) & (classes[2:] == classes[1:-1])
+        density = float(is_new.mean())
+        is_crowded = density >= _CROWDED or bool((scores[1:-1][is_held] < _WAVERING).any())
+        return Reading(box, text, score, density, is_crowded)
 
 
 def _windows(wanted: float) -> tuple[int, range]:
