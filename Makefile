@@ -3,7 +3,7 @@ BIN := .venv/bin
 PEERS := benchmarks/.work/peers
 PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test check test-gpu bench bench-tensor bench-decide clean
+.PHONY: setup demo test check test-gpu bench bench-tensor bench-decide bench-ocr clean
 
 setup: .venv/installed
 
@@ -35,6 +35,9 @@ bench-tensor: setup $(PEERS)/installed
 
 bench-decide: setup $(PEERS)/installed
 	$(BIN)/python benchmarks/decide.py --peer-python $(PEERS)/bin/python $(ARGS)
+
+bench-ocr: setup $(PEERS)/installed
+	$(BIN)/python benchmarks/ocr.py --peer-python $(PEERS)/bin/python $(ARGS)
 
 clean:
 	rm -rf .venv benchmarks/.work

@@ -4,6 +4,7 @@ The pipeline's constants were chosen on the tuning half. Published figures come 
 """
 
 import random
+from functools import cache
 from pathlib import Path
 
 import cv2
@@ -16,17 +17,17 @@ import tensor_sources
 from slipway_build.ocr import samples
 from slipway_build.ocr.specimens import FONT_FOLDER, Press, Specimen
 
-HALVES = {"tuning": 10_000, "reporting": 20_000}
+HALVES = {"tuning": 10_000, "reporting": 1_000_000}
 _PHOTO_SIZES = ((1024, 768), (1600, 1200), (1920, 1080), (1536, 2048), (3264, 2448), (4000, 3000))
 _TEXTURES = ("grass.png", "gravel.png", "brick.png")
 
 
-def make(kind: str, count: int, half: str, photos: Path) -> list[Specimen]:
+def make(kind: str, half: str, number: int, photos: Path) -> Specimen:
     """`kind` is documents, photos or crops. `photos` is scikit-image's folder of them."""
-    press, seeds = _press(half), range(HALVES[half], HALVES[half] + count)
+    press, seed = _press(half), HALVES[half] + number
     if kind == "photos":
-        return [press.photo(seed, _scene(seed, photos)) for seed in seeds]
-    return list(map(press.document if kind == "documents" else press.crop, seeds))
+        return press.photo(seed, _scene(seed, photos))
+    return press.document(seed) if kind == "documents" else press.crop(seed)
 
 
 def mistakes(specimen: Specimen, lines: list) -> tuple[int, int]:
@@ -49,6 +50,7 @@ def mistakes(specimen: Specimen, lines: list) -> tuple[int, int]:
     return wrong, sum(len(line.text) for line in specimen.lines)
 
 
+@cache
 def _press(half: str) -> Press:
     """Python's reference, and some Chinese and Japanese, in 16 faces of DejaVu and STIX."""
     english = [text for text in corpus.paragraphs() if _is_prose(text)]

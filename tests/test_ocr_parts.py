@@ -108,7 +108,7 @@ def doubling(values):
 
 
 def batcher_of(run, locks, streams=2):
-    return closing(PageBatcher(run, lambda run: 4, locks, Threads(2, streams, 1), False))
+    return closing(PageBatcher(run, lambda run: (1, 4), locks, Threads(2, streams, 1), bool))
 
 
 def queue(batcher, pages, cancelled=lambda: False, pixels=1):

@@ -56,6 +56,8 @@ class Deployment(Record):
     narrowest_stream: int = 1
     # Whether a second copy of each graph is loaded, to give a lone item several streams' cores.
     has_wide_copy: bool = False
+    # The roles of the graphs that are spared that copy.
+    narrow_graphs: tuple[str, ...] = ()
     # A CUDA device's index; None for the CPU.
     gpu: int | None = None
     # In the split layout, each graph's Triton model.

@@ -55,6 +55,7 @@ class Lowering:
             streams=self.recipe.streams,
             narrowest_stream=variant.narrowest_stream,
             has_wide_copy=variant.gains_from_width and is_fused_on_cpu and is_small,
+            narrow_graphs=variant.narrow_graphs,
             gpu=self.recipe.gpu,
             native=native,
         )

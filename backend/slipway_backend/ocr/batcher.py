@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slipway.errors import SlipwayError
-from slipway.wire import MAX_PAGE_PIXELS, Tensors
+from slipway.wire import Tensors
 from slipway_backend.cores import Threads
 from slipway_backend.ocr.steps import PIXELS, Run, Steps
 from slipway_backend.streams import CANCEL_CHECK_SECONDS, Streams
 
-_OPEN_PAGES_A_STREAM = 8
+_OPEN_PAGES_A_STREAM, _OPEN_PIXELS_A_STREAM = 8, 17_000_000
 # While there is other work, a batch with room to spare waits this long for company.
 _PATIENCE_SECONDS = 0.05
 
@@ -61,13 +61,16 @@ class PageBatcher(Streams[_Page | _Batch]):
     def __init__(
         self,
         run: Callable[[str, Tensors, bool], Tensors],
-        most_rows: Callable[[Run], int],
+        batch_sizes: Callable[[Run], Sequence[int]],
         core_locks: Path,
         threads: Threads,
-        can_widen: bool,
+        can_widen: Callable[[Run], bool],
     ) -> None:
-        """`run` takes a graph's name, its inputs, and whether it has the model to itself."""
-        self._run, self._most_rows, self._can_widen = run, most_rows, can_widen
+        """`run` takes a graph's name, its inputs, and whether it has the model to itself.
+
+        `batch_sizes` gives those that such a run may be in, rising from 1.
+        """
+        self._run, self._batch_sizes, self._can_widen = run, batch_sizes, can_widen
         self._jobs: deque[Job] = deque()
         self._open: list[_Page] = []
         # Pages whose runs are all back.
@@ -86,7 +89,8 @@ class PageBatcher(Streams[_Page | _Batch]):
         if not self._jobs or len(self._open) >= _OPEN_PAGES_A_STREAM * len(self._streams):
             return False
         held = sum(page.pixel_count for page in self._open)
-        return held + self._jobs[0].unopened[0][0] <= MAX_PAGE_PIXELS
+        room = _OPEN_PIXELS_A_STREAM * len(self._streams)
+        return not held or held + self._jobs[0].unopened[0][0] <= room
 
     def _take(self, idle_streams: int) -> _Page | _Batch:
         if self._ready:
@@ -94,7 +98,7 @@ class PageBatcher(Streams[_Page | _Batch]):
         waiting = [page for page in self._open if page.untaken]
         for page in waiting:
             lead = next(iter(page.untaken.values()))
-            is_full = len(self._alike(lead)) == self._most_rows(lead)
+            is_full = len(self._alike(lead)) == self._batch_sizes(lead)[-1]
             if is_full or time.monotonic() - page.asked_at > _PATIENCE_SECONDS:
                 return self._batch(lead, idle_streams)
         if self._can_open():
@@ -106,16 +110,15 @@ class PageBatcher(Streams[_Page | _Batch]):
 
     def _alike(self, lead: Run) -> list[tuple[_Page, int, Run]]:
         alike = (entry for entry in self._untaken() if entry[2][:2] == lead[:2])
-        return list(islice(alike, self._most_rows(lead)))
+        return list(islice(alike, self._batch_sizes(lead)[-1]))
 
     def _batch(self, lead: Run, idle_streams: int) -> _Batch:
         alike = self._alike(lead)
-        # A power of two, since each new shape costs the engine time and memory.
-        runs = alike[: 1 << len(alike).bit_length() - 1]
+        runs = alike[: max(size for size in self._batch_sizes(lead) if size <= len(alike))]
         for page, place, _ in runs:
             del page.untaken[place]
         is_alone = idle_streams == len(self._streams) and not self._has_work()
-        return _Batch(runs, self._can_widen and is_alone)
+        return _Batch(runs, is_alone and self._can_widen(lead))
 
     def _open_page(self) -> _Page:
         job = self._jobs.popleft()

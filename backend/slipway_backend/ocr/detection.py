@@ -9,19 +9,11 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from slipway_backend.ocr import boxes
+from slipway_backend.ocr import boxes, tiles
 from slipway_backend.ocr.boxes import Box
 from slipway_backend.ocr.steps import DET, TEXT_MAP, Pixels, Run, Settings, Steps
 
-# Engines compile kernels for each new shape and keep them, so tiles have few. All sizes here are in
-# the detector's pixels.
-TILE_SIDES = (64, 128, 192, 288, 416, 544, 672, 800, 960, 1184, 1440, 1760)
-_WIDEST_SQUARE = 960
-_OVERLAP = 64
-# The detector misses text that touches the edge.
-_BORDER = 8
-# How far the scale may stray to fill a tile.
-_LEAST_STRETCH, _MOST_STRETCH = 0.92, 1.2
+# Sizes here are in the detector's pixels.
 _SMALLEST_CORE = 2.5
 # A core is this much thicker than its type's size accounts for, which matters for small type.
 _BLUR = 0.6
@@ -46,43 +38,9 @@ class Sighting(NamedTuple):
     is_cut: bool = False
 
 
-class _Axis(NamedTuple):
-    """How one axis of a region is laid over tiles."""
-
-    content: int
-    tile: int
-    starts: range
-
-    @classmethod
-    def fit(cls, wanted: float, longest: int) -> "_Axis":
-        least = max(1, wanted * _LEAST_STRETCH) + 2 * _BORDER
-        count = max(1, math.ceil((least - _OVERLAP) / (longest - _OVERLAP)))
-        tile = next(side for side in TILE_SIDES if count * (side - _OVERLAP) + _OVERLAP >= least)
-        step = tile - _OVERLAP if count > 1 else tile
-        room = (count - 1) * step + tile - 2 * _BORDER
-        content = min(room, math.ceil(wanted * _MOST_STRETCH))
-        return cls(content, tile, range(0, count * step, step))
-
-    @property
-    def size(self) -> int:
-        return self.starts[-1] + self.tile
-
-    @property
-    def offset(self) -> int:
-        return (self.size - self.content) // 2
-
-    def trusted(self, start: int) -> int:
-        """How far into a tile its own answers begin. Before that, its neighbour sees more."""
-        return _OVERLAP // 2 if start else 0
-
-
 def scan(image: Pixels, region: Region, scale: float, settings: Settings) -> Steps[list[Sighting]]:
     part = image[region.top : region.bottom, region.left : region.right]
-    # A seam can part large letters, so a narrow region's tiles are longer.
-    short = _Axis.fit(min(part.shape[:2]) * scale, _WIDEST_SQUARE)
-    longest = max(side for side in TILE_SIDES if side * short.tile <= _WIDEST_SQUARE**2)
-    long = _Axis.fit(max(part.shape[:2]) * scale, longest)
-    down, across = (short, long) if part.shape[0] < part.shape[1] else (long, short)
+    down, across = tiles.lay_out(part.shape[0] * scale, part.shape[1] * scale)
     canvas = _framed(resized(part, across.content, down.content), down, across)
     corners = list(product(down.starts, across.starts))
     outputs = yield [
@@ -115,7 +73,7 @@ def _tile(canvas: NDArray[Any], y: int, x: int, height: int, width: int) -> NDAr
     return canvas[y : y + height, x : x + width]
 
 
-def _framed(content: Pixels, down: _Axis, across: _Axis) -> Pixels:
+def _framed(content: Pixels, down: tiles.Axis, across: tiles.Axis) -> Pixels:
     rim = np.concatenate([content[0], content[-1], content[:, 0], content[:, -1]])
     top, bottom, left, right = (
         size

@@ -16,16 +16,14 @@ from slipway_backend.ocr.boxes import Box
 from slipway_backend.ocr.steps import CLASSES, REC, SCORES, Pixels, Run, Settings, Steps, together
 
 # A crop is stretched to the next of these, and never padded. A longer one is read in windows.
-WIDTHS = (
-    *range(32, 288, 32),
-    *(288, 336, 384, 448, 512, 576, 640, 704, 768, 864, 960, 1056, 1152, 1280, 1408, 1536),
-)
+# Like the detector's tiles they are few.
+WIDTHS = (32, 64, 96, 128, 176, 224, 288, 352, 432, 528, 624, 736, 848, 976, 1120, 1296, 1488)
 _OVERLAP = 256
 # Around a box, as shares of its height.
 _END_MARGIN, _SIDE_MARGIN = 0.1, 0.1
 # The recogniser needs nearly two steps a character, and most type gives it more. So a line is first
 # read narrowed, and again with room to spare if that left it crowded or in doubt.
-_NARROWED = 0.74
+_NARROWED = 0.72
 _NEVER_NARROWED_PIXELS = 128
 # Characters a step.
 _CROWDED, _ROOMY = 0.66, 0.48
@@ -100,7 +98,9 @@ class Reader:
             text = bidi.get_display(text)  # it was read from the left, which this undoes
         score = float(scores[is_new].mean()) if text else 0
         # A doubled letter needs a blank between its halves. Without room, it is one wavering run.
-        is_held = (classes[1:-1] != 0) & (classes[:-2] == classes[1:-1]) & (classes[2:] == classes[1:-1])
+        is_held = (
+            (classes[1:-1] != 0) & (classes[:-2] == classes[1:-1]) & (classes[2:] == classes[1:-1])
+        )
         density = float(is_new.mean())
         is_crowded = density >= _CROWDED or bool((scores[1:-1][is_held] < _WAVERING).any())
         return Reading(box, text, score, density, is_crowded)

@@ -1,6 +1,6 @@
 """Tasks know what a request means. Each is a module of this package, named as in the contract."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -58,7 +58,7 @@ class Model:
         threads = deployment.threads
         runners = remote or _load(folder, deployment, threads)
         is_wider = deployment.has_wide_copy and threads.wide.per_stream > threads.per_stream
-        wide = _load(folder, deployment, threads.wide) if is_wider else {}
+        wide = _load(folder, deployment, threads.wide, deployment.narrow_graphs) if is_wider else {}
         resources = Resources(
             folder, deployment.settings, runners, threads, core_locks, on_gpu, not remote, wide
         )
@@ -77,7 +77,9 @@ class Model:
         self._task.close()
 
 
-def _load(folder: Path, deployment: Deployment, threads: Threads) -> dict[str, engines.Runner]:
+def _load(
+    folder: Path, deployment: Deployment, threads: Threads, spared: Collection[str] = ()
+) -> dict[str, engines.Runner]:
     engine, gpu = engines.get(deployment.engine), deployment.gpu
     precision, graphs = deployment.precision, deployment.graphs
     if not (precisions := engine.precisions(gpu)):
@@ -88,5 +90,7 @@ def _load(folder: Path, deployment: Deployment, threads: Threads) -> dict[str, e
     if precision not in precisions and deployment.f32_graphs:
         precision, graphs = "f32", deployment.f32_graphs
     return {
-        role: engine.load(folder / file, precision, threads, gpu) for role, file in graphs.items()
+        role: engine.load(folder / file, precision, threads, gpu)
+        for role, file in graphs.items()
+        if role not in spared
     }

@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 
@@ -11,17 +12,16 @@ import numpy as np
 from slipway import wire
 from slipway.errors import InvalidRequest, Overloaded
 from slipway.wire import Request, Tensors
-from slipway_backend.ocr import documents, pipeline
+from slipway_backend.ocr import documents, pipeline, tiles
 from slipway_backend.ocr.batcher import Job, PageBatcher
-from slipway_backend.ocr.detection import TILE_SIDES
 from slipway_backend.ocr.documents import Document
 from slipway_backend.ocr.recognition import WIDTHS
 from slipway_backend.ocr.steps import DET, ORIENT, PIXELS, REC, Run, Settings, Steps
 from slipway_backend.tasks import Cancelled, Resources
 
 MOST_ROWS = 32
-# On a CPU, a batch of crops gains nothing past this width in all.
-_CPU_BATCH_WIDTH = 768
+# On a CPU only narrow crops gain from a batch, and each size of batch is one more shape.
+_CPU_BATCH_SIZES, _CPU_BATCH_WIDTH = (1, 4), 352
 # The queue holds about a minute's work for two cores. A page counts by its pixels, within bounds.
 _QUEUE_PIXELS, _PAGE_WORK = 400_000_000, (50_000, 2_000_000)
 _QUEUE_BYTES = 256 << 20
@@ -38,10 +38,12 @@ class Ocr:
             self._warm_up()
         self._batcher = PageBatcher(
             self._run,
-            self._most_rows,
+            self._batch_sizes,
             resources.core_locks,
             resources.threads,
-            can_widen=bool(resources.wide_runners),
+            can_widen=lambda run: (
+                run.graph in resources.wide_runners and run.size in tiles.PAGE_SHAPES
+            ),
         )
 
     def submit(self, request: Request, cancelled: Cancelled) -> Future[Tensors]:
@@ -101,17 +103,16 @@ class Ocr:
             inputs
         )
 
-    def _most_rows(self, run: Run) -> int:
-        if run.graph == DET:
-            return 1
-        fitting = MOST_ROWS if self._resources.on_gpu else _CPU_BATCH_WIDTH // run.size[1]
-        return 1 << min(MOST_ROWS, max(1, fitting)).bit_length() - 1
+    def _batch_sizes(self, run: Run) -> Sequence[int]:
+        if run.graph != DET and self._resources.on_gpu:
+            return range(1, MOST_ROWS + 1)
+        return _CPU_BATCH_SIZES if run.graph != DET and run.size[1] <= _CPU_BATCH_WIDTH else (1,)
 
     def _warm_up(self) -> None:
         """Engines lay out their weights on a first run. No stream is running yet: see TextTask."""
         settings = self._settings
         sizes = {
-            DET: TILE_SIDES[:2],
+            DET: min(tiles.SHAPES),
             REC: (settings.line_height, WIDTHS[4]),
             ORIENT: settings.orient_size,
         }

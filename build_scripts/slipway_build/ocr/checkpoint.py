@@ -9,7 +9,7 @@ from slipway.errors import SlipwayError
 from slipway.shapes import ShapeRange
 from slipway.wire import Tensors
 from slipway_backend.manifest import Deployment
-from slipway_backend.ocr.detection import TILE_SIDES
+from slipway_backend.ocr import tiles
 from slipway_backend.ocr.recognition import WIDTHS
 from slipway_backend.ocr.steps import DET, ORIENT, PIXELS, REC, Settings
 from slipway_backend.tasks.ocr import MOST_ROWS
@@ -104,7 +104,9 @@ class OcrCheckpoint:
         return {
             choice: form
             if isinstance(form := forms[choice.precision == "int8"], str)
-            else Variant(form, plain, [], limits, gains_from_width=True)
+            else Variant(
+                form, plain, [], limits, gains_from_width=True, narrow_graphs=(REC, ORIENT)
+            )
             for choice in choices
         }
 
@@ -159,7 +161,11 @@ class OcrCheckpoint:
 def _limits(part: Part) -> Limits:
     height, width = part.size
     shapes = {
-        DET: [(1, side, side) for side in (TILE_SIDES[0], 672, TILE_SIDES[-1])],
+        DET: [
+            (1, *map(min, *tiles.SHAPES)),
+            (1, *tiles.PAGE_SHAPES[0]),
+            (1, *map(max, *tiles.SHAPES)),
+        ],
         REC: [(1, height, WIDTHS[0]), (4, height, 768), (MOST_ROWS, height, WIDTHS[-1])],
         ORIENT: [(rows, height, width) for rows in (1, 4, MOST_ROWS)],
     }

@@ -90,6 +90,8 @@ class Variant:
     detail: str = ""
     # Writes a slower one, to be tried if this one fails the gate.
     safer: "Callable[[], Variant] | None" = None
+    # The roles of the graphs that would not gain from width, where others do.
+    narrow_graphs: tuple[str, ...] = ()
 
 
 class Evidence(NamedTuple):
