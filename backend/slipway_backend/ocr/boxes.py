@@ -13,7 +13,7 @@ Box = NDArray[Any]
 
 # Past this, sampling would skip thin strokes.
 _MOST_SHRINKING = 1.5
-_CUBIC_REACH = 3
+_FILTER_REACH = 2
 
 
 def length(box: Box) -> float:
@@ -62,8 +62,8 @@ def overlapping(box: Box, others: Sequence[Box] | NDArray[Any]) -> list[int]:
 def cut(image: Pixels, box: Box, size: tuple[int, int]) -> Pixels:
     """The box's content, stretched to a height and width."""
     rows, columns = size
-    corner = np.clip(box.min(0) - _CUBIC_REACH, 0, np.subtract(image.shape[1::-1], 1)).astype(int)
-    (left, top), (right, bottom) = corner, np.maximum(box.max(0), 0).astype(int) + _CUBIC_REACH
+    corner = np.clip(box.min(0) - _FILTER_REACH, 0, np.subtract(image.shape[1::-1], 1)).astype(int)
+    (left, top), (right, bottom) = corner, np.maximum(box.max(0), 0).astype(int) + _FILTER_REACH
     around, box = image[top:bottom, left:right], box - corner
     if (factor := int(height(box) / rows / _MOST_SHRINKING) + 1) > 1:
         kept = np.maximum(1, np.divide(around.shape[1::-1], factor).round())
@@ -76,6 +76,6 @@ def cut(image: Pixels, box: Box, size: tuple[int, int]) -> Pixels:
         around,
         np.column_stack([across, down, origin]),
         (columns, rows),
-        flags=cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP,
+        flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
         borderMode=cv2.BORDER_REPLICATE,
     )

@@ -143,7 +143,7 @@ class OcrCheckpoint:
         return Probe(label=label, arguments=arguments, expected=expected(pages))
 
     def _int8(self, graph: Path) -> Path:
-        """The recogniser's 1x1 convolutions, which are two thirds of its work."""
+        """The recogniser's 1x1 convolutions and classifier. The detector would gain nothing."""
         from slipway_build.int8 import convolutions  # loads PyTorch
 
         target, recorder = graph.with_suffix(".int8.onnx"), _Recorder(self._parts[REC])

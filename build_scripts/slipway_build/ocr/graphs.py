@@ -105,9 +105,8 @@ def _likeliest(graph: ir.Graph, output: ir.Value, part: Part) -> Outputs:
     shares = add(
         "Exp", add("Sub", add("Concat", bests, rivals, axis=2), add("ReduceMax", bests, [2]))
     )
-    # As a product, since OpenVINO would otherwise copy the whole table to fp32.
-    total = add("MatMul", shares, np.ones((_COLUMNS + rows, 1), np.float32))
-    total = add("Sub", add("Squeeze", total, [2]), np.float32(1))  # the best is in twice
+    total = add("ReduceSum", shares, [2], keepdims=0)
+    total = add("Sub", total, np.float32(1))  # the best is in twice
     classes = add("Cast", add("Squeeze", index, [2]), to=ir.DataType.INT32)
     return [
         (ir.val(steps.CLASSES, ir.DataType.INT32, ["n", "steps"]), classes),
@@ -123,7 +122,7 @@ def _padded(graph: ir.Graph, logits: ir.Value, extra: int) -> ir.Value:
     if last and product and features and (layer := product.producer()):
         weights, bias = array_of(layer.inputs[1]), array_of(last.inputs[1])
         if weights is not None and bias is not None and bias.shape == weights.shape[1:]:
-            widened = add("MatMul", features, np.pad(weights, ((0, 0), (0, extra))))
+            widened = add("MatMul", features, np.pad(weights, ((0, 0), (0, extra)), "edge"))
             return add("Add", widened, np.pad(bias, (0, extra), constant_values=_NEVER))
     return add("Pad", logits, [0, 0, 0, 0, 0, extra], np.float32(_NEVER))
 
