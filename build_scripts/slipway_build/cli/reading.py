@@ -57,7 +57,7 @@ def ocr(
 ) -> None:
     """Read the text of images and PDFs: files, the files under folders, or standard input."""
     if draw:
-        with options.needs("draw"):
+        with options.needs("ocr"):
             from slipway_build.ocr import drawing
     files, failed = _files(paths), 0
     with connect() as client, ExitStack() as stack:
