@@ -62,7 +62,10 @@ def main(folder):
         filled(nn.Conv2DTranspose(4, 1, 2, 2), 8 * uneven.T, -6),
         nn.Sigmoid(),
     )
-    for role, model, height, settings in (("det", detector, None, DET), ("rec", Recogniser(), 32, REC)):
+    for role, model, height, settings in (
+        ("det", detector, None, DET),
+        ("rec", Recogniser(), 32, REC),
+    ):
         model.eval()
         shape = InputSpec([None, 3, height, None], "float32", "x")
         paddle.jit.save(model, str(folder / role / "inference"), [shape])

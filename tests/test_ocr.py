@@ -165,6 +165,15 @@ def test_a_small_crop(read, text):
     assert (found.text, found.rotation) == (text, 0)
 
 
+@pytest.mark.parametrize(
+    ("ink", "x", "y"), [("black", 12, 40), ("#b0b0b0", 12, 50), ("#b0b0b0", 330, 8)]
+)
+def test_a_small_crop_keeps_its_second_line(read, ink, x, y):
+    crop = sheet(["Harbour Road 27"], (480, 90), 30, at=8)
+    crop.write("Open daily", x, y, font_of(SANS, 18), ink)
+    assert texts(read(crop.image)) == ["Harbour Road 27", "Open daily"]
+
+
 def test_chinese_beside_english(read):
     lines = ["船台是建造和修理船舶的场地。", LINES[3], "订单Order编号2048已经发货"]
     assert texts(read(page(lines))) == lines

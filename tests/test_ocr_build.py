@@ -49,13 +49,21 @@ def assert_serves_as_its_source(part, size, tmp_path):
     inputs = {steps.PIXELS: np.stack([line, line[::-1, ::-1]])[: 1 if part.role == "det" else 2]}
     wanted = part.run(inputs)
     for engine in ("onnxruntime", "openvino"):
-        found = engines.get(engine).load(tmp_path / "served.onnx", "f32", Threads.fit(), None).run(inputs)
+        found = (
+            engines.get(engine)
+            .load(tmp_path / "served.onnx", "f32", Threads.fit(), None)
+            .run(inputs)
+        )
         for name, array in wanted.items():
-            np.testing.assert_allclose(found[name], array, atol=0.02 if name == steps.SCORES else 1e-3)
+            np.testing.assert_allclose(
+                found[name], array, atol=0.02 if name == steps.SCORES else 1e-3
+            )
     assert all(np.ptp(array) > 0.1 for array in wanted.values())
 
 
-@pytest.mark.parametrize(("role", "size"), [("det", (64, 512)), ("rec", (48, 432)), ("orient", (48, 192))])
+@pytest.mark.parametrize(
+    ("role", "size"), [("det", (64, 512)), ("rec", (48, 432)), ("orient", (48, 192))]
+)
 def test_a_served_graph_gives_its_source_answers(part, role, size, tmp_path):
     assert_serves_as_its_source(part(role, PARTS[role]), size, tmp_path)
 
@@ -69,9 +77,13 @@ def test_the_served_model_agrees_with_rapidocr(client):
     np.testing.assert_allclose([line.score for line in found.lines], wanted.scores, atol=0.03)
 
 
-def test_paddle_folders_are_served_as_their_settings_say(paddle_parts, part, build, tmp_path, capsys):
+def test_paddle_folders_are_served_as_their_settings_say(
+    paddle_parts, part, build, tmp_path, capsys
+):
     assert_serves_as_its_source(part("det", paddle_parts["det"]), (64, 512), tmp_path)
-    parts = {role: shutil.copytree(folder, tmp_path / role) for role, folder in paddle_parts.items()}
+    parts = {
+        role: shutil.copytree(folder, tmp_path / role) for role, folder in paddle_parts.items()
+    }
     options = ["--repo", tmp_path / "models", *QUICK]
     build(*flags(parts), *options)
     assert "Reference: paddlepaddle" in capsys.readouterr().out
@@ -83,8 +95,12 @@ def test_paddle_folders_are_served_as_their_settings_say(paddle_parts, part, bui
         assert client.ocr("ocr", [saved(image)])[0].text == "红0k红"
     build(*options, "--name", "ocr")
     assert "ocr is up to date" in capsys.readouterr().err
-    (parts["rec"] / "inference.yml").write_text(ocr_paddle.REC.replace("'0', k", "a, b, c, d"), "utf-8")
-    with pytest.raises(SlipwayError, match="has 5 classes, so its dictionary must have 3 .* it has 5"):
+    (parts["rec"] / "inference.yml").write_text(
+        ocr_paddle.REC.replace("'0', k", "a, b, c, d"), "utf-8"
+    )
+    with pytest.raises(
+        SlipwayError, match="has 5 classes, so its dictionary must have 3 .* it has 5"
+    ):
         build(*options, "--name", "ocr")
 
 
@@ -143,7 +159,9 @@ def test_parts_are_checked_before_any_download(arguments, message, tmp_path):
 
 def test_the_tracked_recipe_names_the_makers_models():
     parts = Recipe.read(ROOT / "model_repository" / "ocr.toml").parts
-    assert {role: part.partition("/")[0] for role, part in parts.items()} == dict.fromkeys(("det", "rec"), "PaddlePaddle")
+    assert {role: part.partition("/")[0] for role, part in parts.items()} == dict.fromkeys(
+        ("det", "rec"), "PaddlePaddle"
+    )
 
 
 def test_the_gate_sees_wrong_characters_and_a_lost_line(client):

@@ -15,11 +15,11 @@ from slipway_backend.ocr.steps import Pixels
 
 # Regions are made of square cells, of this many of the closer look's pixels.
 _CELL = 16
-# Small print is a thick crowd of thin strokes: these are their width, contrast and share of a cell.
-_STROKE = np.ones((1, 5), np.uint8)
-_CONTRAST = 40
-_CROWDED = 0.06
-_NEIGHBOURS = np.ones((1, 2), np.uint8)
+# Small print is a crowd of thin strokes: these are their width and contrast.
+_STROKE, _CONTRAST = np.ones((1, 5), np.uint8), 40
+# Unlike a texture, it fills some rows of pixels with them and leaves others bare. These are shares.
+_CROWDED, _BARE = 0.25, 0.03
+_CELLS_ALONG = (2, 1)
 _CONTEXT = np.ones((5, 7), np.uint8)
 
 
@@ -43,17 +43,29 @@ def regions(
 
 def _fine_detail(image: Pixels, rows: int, columns: int, explained: Sequence[Box]) -> NDArray[Any]:
     grey = resized(cv2.cvtColor(image, cv2.COLOR_BGR2GRAY), columns * _CELL, rows * _CELL)
-    dark, light = (
-        cv2.morphologyEx(grey, k, _STROKE) for k in (cv2.MORPH_BLACKHAT, cv2.MORPH_TOPHAT)
-    )
-    strokes = cv2.threshold(cv2.max(dark, light), _CONTRAST, 255, cv2.THRESH_BINARY)[1]
     stretch = np.divide(grey.shape[::-1], image.shape[1::-1])
+    unexplained = np.full_like(grey, 255)
     for box in explained:
         margin = boxes.height(box) / 4
         outline = boxes.grown(box, margin, margin) * stretch
-        cv2.fillConvexPoly(strokes, outline.round().astype(np.int32), [0])
-    is_crowded = (resized(strokes, columns, rows) > 255 * _CROWDED).view(np.uint8)
-    return cv2.morphologyEx(is_crowded, cv2.MORPH_OPEN, _NEIGHBOURS)
+        cv2.fillConvexPoly(unexplained, outline.round().astype(np.int32), [0])
+    sideways = _level_print(cv2.transpose(grey), cv2.transpose(unexplained))
+    return np.ascontiguousarray(_level_print(grey, unexplained) | sideways.T).view(np.uint8)
+
+
+def _level_print(grey: NDArray[Any], unexplained: NDArray[Any]) -> NDArray[np.bool_]:
+    kinds = (cv2.MORPH_BLACKHAT, cv2.MORPH_TOPHAT)
+    dark, light = (cv2.morphologyEx(grey, kind, _STROKE) for kind in kinds)
+    strokes = (
+        cv2.threshold(cv2.max(dark, light), _CONTRAST, 255, cv2.THRESH_BINARY)[1] & unexplained
+    )
+    height, columns = len(grey), grey.shape[1] // _CELL
+    by_row = cv2.blur(
+        cv2.resize(strokes, (columns, height), interpolation=cv2.INTER_AREA), _CELLS_ALONG
+    )
+    nearby = cv2.erode(by_row, np.ones((_CELL + 1, 1), np.uint8))
+    is_print = (by_row > 255 * _CROWDED) & (nearby < 255 * _BARE)
+    return np.asarray(is_print.reshape(-1, _CELL, columns).sum(1) > 1)
 
 
 def _rectangles(wanted: NDArray[Any]) -> list[Sequence[int]]:

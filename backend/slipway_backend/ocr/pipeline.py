@@ -7,7 +7,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from slipway_backend.ocr import attention, boxes, detection, layout, orientation
+from slipway_backend.ocr import attention, boxes, detection, layout, lone_line, orientation
 from slipway_backend.ocr.detection import Region, Sighting
 from slipway_backend.ocr.recognition import SURE, Reader, Reading
 from slipway_backend.ocr.steps import Pixels, Settings, Steps, together
@@ -15,14 +15,16 @@ from slipway_backend.ocr.steps import Pixels, Settings, Steps, together
 # The first look: enough for 9-point type on an A4 page.
 _FIRST_PIXELS = 620_000
 _LOOKS, _CLOSER = 3, 1.7
-# Below this scale, legible text can escape the detector without a trace.
-_SEES_ALL = 0.55
+# Below the first scale, legible text can escape the detector without a trace. The second finds it.
+_SEES_ALL, _SECOND_SCALE = 0.5, 0.55
 # A thinner core, in the detector's pixels, may be two lines, or lack its ends.
 _CLEAR_THICKNESS = 4.0
 # A line that scores less may be a block of smaller ones.
 _SETTLED = 0.85
 # A thin line is worth a closer look unless it scores this.
 _ROOMY_THICKNESS, _BEYOND_DOUBT = 7.0, 0.96
+# Characters a step. With fewer, what was read may be only the largest of the ink.
+_FULL_LINE = 0.2
 # With less weight it is a texture that looks like text: one character needs a score of 0.7.
 _LEAST_WEIGHT = 0.2
 # By quarter turns to undo.
@@ -58,6 +60,10 @@ def _look(image: Pixels, settings: Settings, may_turn: bool) -> Steps[list[Readi
     height, width = image.shape[:2]
     scale = min(1, math.sqrt(_FIRST_PIXELS / (width * height)))
     reader, regions = Reader(image, settings), [Region(0, 0, width, height)]
+    if (box := lone_line.find(image)) is not None:
+        line = yield from reader.glance(box)
+        if line.score >= _BEYOND_DOUBT and not line.is_crowded and line.density >= _FULL_LINE:
+            return [line]
     settled: list[Reading] = []
     unsettled: list[Reading] = []
     for look in range(1, _LOOKS + 1):
@@ -82,7 +88,7 @@ def _look(image: Pixels, settings: Settings, may_turn: bool) -> Steps[list[Readi
         doubted = [s.box for s in new if s.thickness < _CLEAR_THICKNESS]
         doubted += [line.box for line in unsettled]
         explained = [line.box for line in settled] if scale < _SEES_ALL else None
-        scale = max(scale * _CLOSER, _SEES_ALL)
+        scale = max(scale * _CLOSER, _SECOND_SCALE)
         if is_last or not (regions := attention.regions(image, scale, doubted, explained)):
             break
     return settled + unsettled
