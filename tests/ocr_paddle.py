@@ -18,7 +18,7 @@ PreProcess:
   - NormalizeImage: {mean: [1, 1, 1], order: hwc, scale: 1./255., std: [0.5, 0.5, 0.5]}
   - ToCHWImage: null
   - KeepKeys: {keep_keys: [image, shape]}
-PostProcess: {name: DBPostProcess, thresh: 0.4, box_thresh: 0.6, max_candidates: 1000, unclip_ratio: 1.4}
+PostProcess: {name: DBPostProcess, thresh: 0.4, box_thresh: 0.6, unclip_ratio: 1.4}
 """
 REC = """\
 PreProcess:
@@ -47,7 +47,7 @@ def main(folder):
             super().__init__()
             # Blank, red, blue, black and a space, from the mean of each channel.
             weights = [[0, 9, -9, -2, 0], [0, 0, 0, -2, 0], [0, -9, 9, -2, 0]]
-            self.head = filled(nn.Linear(3, 5), 3 * np.array(weights), [0, -14, -14, 9, -9])
+            self.head = filled(nn.Linear(3, 5), 3 * np.array(weights), [0, -14, -14, 14, -9])
 
         def forward(self, x):
             steps = nn.functional.avg_pool2d(x, (32, 8)).squeeze(2).transpose([0, 2, 1])

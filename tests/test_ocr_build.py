@@ -56,7 +56,7 @@ def assert_serves_as_its_source(part, size, tmp_path):
         )
         for name, array in wanted.items():
             np.testing.assert_allclose(
-                found[name], array, atol=0.02 if name == steps.SCORES else 1e-3
+                found[name], array, atol=0.02 if part.role == "rec" else 1e-3
             )
     assert all(np.ptp(array) > 0.1 for array in wanted.values())
 
@@ -89,17 +89,17 @@ def test_paddle_folders_are_served_as_their_settings_say(
     assert "Reference: paddlepaddle" in capsys.readouterr().out
     assert Recipe.read(tmp_path / "models" / "ocr.toml").parts == {"det": "../det", "rec": "../rec"}
     image = Image.new("RGB", (300, 80), "white")
-    for place, ink in enumerate(("red", "blue", "black", "red")):
+    for place, ink in enumerate(("red", "black", "blue", "black")):
         ImageDraw.Draw(image).rectangle((60 + 40 * place, 30, 99 + 40 * place, 49), ink)
     with launcher.serve(tmp_path / "models") as server, Client(server.address) as client:
-        assert client.ocr("ocr", [saved(image)])[0].text == "红0k红"
+        assert client.ocr("ocr", [saved(image)])[0].text == "红k0k"
     build(*options, "--name", "ocr")
     assert "ocr is up to date" in capsys.readouterr().err
     (parts["rec"] / "inference.yml").write_text(
         ocr_paddle.REC.replace("'0', k", "a, b, c, d"), "utf-8"
     )
     with pytest.raises(
-        SlipwayError, match="has 5 classes, so its dictionary must have 3 .* it has 5"
+        SlipwayError, match=r"has 5 classes, so its dictionary must have 3 .* it has 5"
     ):
         build(*options, "--name", "ocr")
 
@@ -122,7 +122,7 @@ def test_a_recogniser_with_no_dictionary_is_refused(part, tmp_path):
     model = onnx.load(PARTS["rec"])
     del model.metadata_props[:]
     onnx.save(model, tmp_path / "rec.onnx")
-    with pytest.raises(SlipwayError, match="has no dictionary. List its characters"):
+    with pytest.raises(SlipwayError, match=r"has no dictionary. List its characters"):
         part("rec", tmp_path / "rec.onnx").alphabet()
 
 

@@ -15,7 +15,7 @@ from slipway.wire import MAX_PAGE_PIXELS
 from slipway_backend.cores import Threads
 from slipway_backend.ocr import layout, recognition
 from slipway_backend.ocr.batcher import Job, PageBatcher
-from slipway_backend.ocr.steps import CLASSES, PIXELS, SCORES, Run, Settings
+from slipway_backend.ocr.steps import CLASSES, PIXELS, SCORES, SPACES, Run, Settings
 
 
 def box(x, y, width, height=20):
@@ -70,16 +70,16 @@ def read_with(recognise, image, alphabet):
         queue_requests=1,
     )
     steps = recognition.Reader(image, settings).glance(box(10, 0, image.shape[1] - 20, 40), 1)
-    classes = [recognise(run.pixels()) for run in next(steps)]
+    outputs = [recognise(run.pixels()) for run in next(steps)]
     with pytest.raises(StopIteration) as stop:
-        steps.send([{CLASSES: row, SCORES: np.ones(len(row))} for row in classes])
+        steps.send([{**output, SCORES: np.ones(len(output[CLASSES]))} for output in outputs])
     return stop.value.value.text
 
 
 def shades(pixels):
     """A recogniser of bars, whose shade is their class."""
     row = pixels[24, :, 0].reshape(-1, 8)
-    return np.where(np.ptp(row, axis=1) < 10, (row[:, 4].astype(int) + 20) // 80, 0)
+    return {CLASSES: np.where(np.ptp(row, axis=1) < 10, (row[:, 4].astype(int) + 20) // 80, 0)}
 
 
 def bars(classes):
@@ -95,6 +95,12 @@ def test_windows_of_a_long_line_join_with_nothing_lost_or_doubled(count):
 
 def test_text_that_runs_from_the_right_comes_in_its_own_order():
     assert read_with(shades, bars([1, 2, 3]), ["", *"גבא"]) == "אבג"
+
+
+@pytest.mark.parametrize(("chance", "text"), [(0.2, "ab"), (0.4, "a b")])
+def test_a_space_that_is_spread_over_its_gap_is_kept(chance, text):
+    outputs = {CLASSES: np.array([1, 0, 0, 2]), SPACES: np.array([0, chance, chance, 0])}
+    assert read_with(lambda pixels: outputs, bars([1]), ["", *"ab "]) == text
 
 
 def doubling(values):

@@ -13,7 +13,17 @@ from numpy.typing import NDArray
 from slipway.wire import Tensors
 from slipway_backend.ocr import boxes
 from slipway_backend.ocr.boxes import Box
-from slipway_backend.ocr.steps import CLASSES, REC, SCORES, Pixels, Run, Settings, Steps, together
+from slipway_backend.ocr.steps import (
+    CLASSES,
+    REC,
+    SCORES,
+    SPACES,
+    Pixels,
+    Run,
+    Settings,
+    Steps,
+    together,
+)
 
 # A crop is stretched to the next of these, and never padded. A longer one is read in windows.
 # Like the detector's tiles they are few.
@@ -88,12 +98,16 @@ class Reader:
                 Run(REC, (rows, width), partial(boxes.cut, self.image, part, (rows, width)))
                 for part in parts
             ]
-            self._readings[key] = self._decode(box, *_joined(outputs, width))
+            self._readings[key] = self._decode(box, _joined(outputs, width))
         return self._readings[key]
 
-    def _decode(self, box: Box, classes: NDArray[Any], scores: NDArray[Any]) -> Reading:
+    def _decode(self, box: Box, outputs: Tensors) -> Reading:
+        classes, scores, alphabet = outputs[CLASSES], outputs[SCORES], self._settings.alphabet
         is_new = (classes != 0) & (np.diff(classes, prepend=0) != 0)
-        text = "".join(self._settings.alphabet[index] for index in classes[is_new].tolist()).strip()
+        characters = [alphabet[index] for index in classes[is_new].tolist()]
+        if alphabet[-1] == " ":
+            _restore_spaces(characters, np.flatnonzero(is_new), outputs[SPACES])
+        text = "".join(characters).strip()
         if _RIGHT_TO_LEFT.search(text):
             text = bidi.get_display(text)  # it was read from the left, which this undoes
         score = float(scores[is_new].mean()) if text else 0
@@ -106,6 +120,14 @@ class Reader:
         return Reading(box, text, score, density, is_crowded)
 
 
+def _restore_spaces(characters: list[str], places: NDArray[Any], spaces: NDArray[Any]) -> None:
+    """A space's probability spreads over a gap's steps, and may be the best at none of them."""
+    unspaced = np.cumsum(np.log(np.maximum(1 - spaces, 1e-6)))
+    for index in np.flatnonzero(unspaced[places[1:] - 1] - unspaced[places[:-1]] < math.log(0.5)):
+        if not (characters[index].isspace() or characters[index + 1].isspace()):
+            characters[index] += " "
+
+
 def _windows(wanted: float) -> tuple[int, range]:
     """Their width, and where each starts."""
     count = max(1, math.ceil((wanted - _OVERLAP) / (WIDTHS[-1] - _OVERLAP)))
@@ -113,15 +135,14 @@ def _windows(wanted: float) -> tuple[int, range]:
     return width, range(0, count * (width - _OVERLAP), width - _OVERLAP) if count > 1 else range(1)
 
 
-def _joined(windows: list[Tensors], width: int) -> tuple[NDArray[Any], NDArray[Any]]:
+def _joined(windows: list[Tensors], width: int) -> Tensors:
     """Neighbours are joined where they agree, as near to the middle of their overlap as can be."""
-    classes, scores = windows[0][CLASSES], windows[0][SCORES]
-    shared = len(classes) * _OVERLAP // width
-    for window in windows[1:]:
-        agree = classes[-shared:] == window[CLASSES][:shared]
+    line, *rest = windows
+    shared = len(line[CLASSES]) * _OVERLAP // width
+    for window in rest:
+        agree = line[CLASSES][-shared:] == window[CLASSES][:shared]
         # Else one character could be read twice, a step apart.
         is_firm = np.convolve(agree, np.ones(3), "same") * shared
         seam = int((is_firm - abs(np.arange(shared) - shared / 2)).argmax())
-        classes = np.concatenate([classes[: seam - shared], window[CLASSES][seam:]])
-        scores = np.concatenate([scores[: seam - shared], window[SCORES][seam:]])
-    return classes, scores
+        line = {k: np.concatenate([line[k][: seam - shared], window[k][seam:]]) for k in line}
+    return line

@@ -16,8 +16,9 @@ DET, REC, ORIENT = "det", "rec", "orient"
 PIXELS = "pixels"
 # det: float32 [n, height, width], the probability of lying in the core of a line.
 TEXT_MAP = "text_map"
-# rec: int32 and float32 [n, steps], the likeliest class and its probability.
-CLASSES, SCORES = "classes", "scores"
+# rec: int32 and float32 [n, steps], the likeliest class and its probability, and the probability of
+# the last class, which is a space in most alphabets.
+CLASSES, SCORES, SPACES = "classes", "scores", "spaces"
 # orient: float32 [n], the probability of being upside down.
 INVERTED = "inverted"
 

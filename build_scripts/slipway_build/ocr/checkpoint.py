@@ -68,9 +68,9 @@ class OcrCheckpoint:
             self._probe("the bundled pages", pages + samples.extremes(self._press)),
             self._probe("a page alone", pages[:1]),
         ]
-        if not bundled[0].expected[0]:
+        if not any(bundled[0].expected):
             raise SlipwayError(
-                "The parts read nothing on a clean page. Check that they are trained PP-OCR "
+                "The parts read nothing on any test page. Check that they are trained PP-OCR "
                 "models, and that each inference.yml is its model's own."
             )
         own = [self._probe("your samples", self._own.gate)] if self._files else []
@@ -163,7 +163,7 @@ def _limits(part: Part) -> Limits:
     shapes = {
         DET: [
             (1, *map(min, *tiles.SHAPES)),
-            (1, *tiles.PAGE_SHAPES[0]),
+            (1, 416, 608),
             (1, *map(max, *tiles.SHAPES)),
         ],
         REC: [(1, height, WIDTHS[0]), (4, height, 768), (MOST_ROWS, height, WIDTHS[-1])],

@@ -94,23 +94,25 @@ def _likeliest(graph: ir.Graph, output: ir.Value, part: Part) -> Outputs:
     add = partial(editing.add, graph)
     rows = -(-part.classes // _COLUMNS)
     logits = _input_of("Softmax", output) or add("Log", add("Max", output, np.float32(1e-30)))
-    table = add(
-        "Reshape", _padded(graph, logits, rows * _COLUMNS - part.classes), [0, 0, rows, _COLUMNS]
-    )
+    padded = _padded(graph, logits, rows * _COLUMNS - part.classes)
+    table = add("Reshape", padded, [0, 0, rows, _COLUMNS])
     bests = add("ReduceMax", table, [2], keepdims=0)
     column = add("ArgMax", bests, axis=2)
     picks = add("Expand", add("Unsqueeze", column, [2]), [1, 1, rows, 1])
     rivals = add("Squeeze", add("GatherElements", table, picks, axis=3), [3])
     index = add("Add", add("Mul", add("ArgMax", rivals, axis=2), _COLUMNS), column)
-    shares = add(
-        "Exp", add("Sub", add("Concat", bests, rivals, axis=2), add("ReduceMax", bests, [2]))
-    )
-    total = add("ReduceSum", shares, [2], keepdims=0)
-    total = add("Sub", total, np.float32(1))  # the best is in twice
-    classes = add("Cast", add("Squeeze", index, [2]), to=ir.DataType.INT32)
+    best = add("ReduceMax", bests, [2])
+    shares = add("Exp", add("Sub", add("Concat", bests, rivals, axis=2), best))
+    total = add("Sub", add("ReduceSum", shares, [2]), np.float32(1))  # the best is in twice
+    last = add("Exp", add("Sub", add("Gather", padded, [part.classes - 1], axis=2), best))
+    outputs = {
+        steps.CLASSES: (ir.DataType.INT32, add("Cast", index, to=ir.DataType.INT32)),
+        steps.SCORES: (ir.DataType.FLOAT, add("Reciprocal", total)),
+        steps.SPACES: (ir.DataType.FLOAT, add("Div", last, total)),
+    }
     return [
-        (ir.val(steps.CLASSES, ir.DataType.INT32, ["n", "steps"]), classes),
-        (ir.val(steps.SCORES, ir.DataType.FLOAT, ["n", "steps"]), add("Reciprocal", total)),
+        (ir.val(name, kind, ["n", "steps"]), add("Squeeze", value, [2]))
+        for name, (kind, value) in outputs.items()
     ]
 
 

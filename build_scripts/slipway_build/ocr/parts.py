@@ -43,7 +43,11 @@ class Part:
         """What the served graph must give, by way of numpy and the source's own graph."""
         output = self._run_source(inputs[PIXELS])
         if self.role == REC:
-            return {steps.CLASSES: output.argmax(2), steps.SCORES: output.max(2)}
+            return {
+                steps.CLASSES: output.argmax(2),
+                steps.SCORES: output.max(2),
+                steps.SPACES: output[..., -1],
+            }
         return (
             {steps.TEXT_MAP: output[:, 0]} if self.role == DET else {steps.INVERTED: output[:, 1]}
         )
