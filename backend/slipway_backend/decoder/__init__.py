@@ -1,0 +1,1 @@
+"""A causal transformer over a paged cache, written once for every engine."""
