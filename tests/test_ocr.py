@@ -1,6 +1,7 @@
 """Pages as people have them, through the real Triton, on real weights."""
 
 import asyncio
+import io
 import json
 import random
 import struct
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 from tritonclient.utils import InferenceServerException
 
 from harness import refusal, slipway
@@ -159,9 +160,11 @@ def test_dense_small_print_on_a_large_page(read, font):
     assert texts(read(dense.image)) == LINES * 3
 
 
-@pytest.mark.parametrize("text", ["7", "1", "OK", "9061", "No. 5", "船"])
-def test_a_small_crop(read, text):
-    found = read(page([text], (round(font_of(SANS, 30).getlength(text)) + 34, 56), 30, at=8))
+@both_layouts
+@pytest.mark.parametrize("text", ["7", "1", "OK", "9061", "999", "699", "No. 5", "船"])
+def test_a_small_crop(read, model, text):
+    found = read(page([text], (round(font_of(SANS, 30).getlength(text)) + 34, 56), 30, at=8), model)
+    assert read(page([text], (300, 200), 30, at=80), model).text == text
     assert (found.text, found.rotation) == (text, 0)
 
 
@@ -172,6 +175,62 @@ def test_a_small_crop_keeps_its_second_line(read, ink, x, y):
     crop = sheet(["Harbour Road 27"], (480, 90), 30, at=8)
     crop.write("Open daily", x, y, font_of(SANS, 18), ink)
     assert texts(read(crop.image)) == ["Harbour Road 27", "Open daily"]
+
+
+@pytest.mark.parametrize("pitch", [30, 36, 48])
+def test_a_table_of_single_digits_is_read_by_rows(read, pitch):
+    made, rng = sheet([], (1240, 800)), random.Random(pitch)
+    for row in range(10):
+        for place, text in enumerate([f"Harbour {row}", *rng.choices("2345678", k=5)]):
+            made.write(
+                text,
+                100 + 110 * place + 200 * (place > 0),
+                100 + pitch * row,
+                font_of(SANS, 24),
+                "black",
+            )
+    found = read(made.image)
+    assert (texts(found), found.rotation) == ([line.text for line in made.lines], 0)
+
+
+def test_a_grid_of_digits_stays_upright(read):
+    made, rng = sheet([], (800, 560)), random.Random(1)
+    for place in range(48):
+        made.write(
+            rng.choice("2345678"),
+            60 + place % 6 * 120,
+            40 + place // 6 * 56,
+            font_of(SANS, 26),
+            "black",
+        )
+    found = read(made.image)
+    assert (texts(found), found.rotation) == ([line.text for line in made.lines], 0)
+
+
+def test_a_narrow_gutter_parts_its_lines(read):
+    made, font = sheet([], (1654, 700)), font_of(SANS, 24)
+    for column in range(2):
+        for row in range(16):
+            made.write(
+                LINES[0],
+                100 + (font.getlength(LINES[0]) + 22) * column,
+                60 + 32 * row,
+                font,
+                "black",
+            )
+    found = read(made.image)
+    assert texts(found) == [LINES[0]] * 32
+    assert [line.box[0][0] > 400 for line in found.lines] == [False] * 16 + [True] * 16
+
+
+def test_a_tiffs_thumbnail_is_no_page_and_a_faxs_pixels_are_made_square(read):
+    with TiffImagePlugin.AppendingTiffWriter(file := io.BytesIO()) as tiff:
+        page().resize((180, 60)).save(tiff, "TIFF", tiffinfo={254: 1})
+        tiff.newFrame()
+        page().resize((900, 150)).save(tiff, "TIFF", dpi=(200, 100))
+        tiff.newFrame()
+    found = read(file.getvalue())
+    assert (texts(found), found.page_count, found.height) == (LINES, 1, 300)
 
 
 def test_chinese_beside_english(read):
@@ -342,7 +401,7 @@ def test_the_command_reads_a_folder_past_a_bad_file_and_draws(server, tmp_path):
             *(("scans/page10.pdf", n, f"Page number {n}") for n in range(1, 13)),
         ]
         assert "Error: scans/page3.jpg is truncated" in done.stderr
-        assert "1 of 4 files could not be read" in done.stderr
+        assert "1 of 4 files failed" in done.stderr
     drawn = tmp_path / "scans" / "page2.PNG.ocr.png"
     assert len([*tmp_path.rglob("*.ocr.png")]) == 14
     assert slipway(*command, drawn).stdout.splitlines() == LINES * 2

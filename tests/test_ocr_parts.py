@@ -43,6 +43,31 @@ LAYOUTS = {
         *column(430, 90, 5),
         box(0, 320, 30),
     ],
+    "a title over two of three columns": [
+        box(150, 0, 500),
+        *column(0, 40, 9, 300),
+        *column(330, 40, 9, 300),
+        *column(680, 40, 9, 300),
+    ],
+    "a heading on each column": [
+        box(0, 0, 90),
+        *column(0, 80, 5),
+        box(430, 0, 90),
+        *column(430, 80, 5),
+    ],
+    "a narrow title over headings": [
+        *(
+            box(300, -50, 200),
+            box(0, 0, 90),
+            *column(0, 28, 5),
+            box(430, 0, 90),
+            *column(430, 28, 5),
+        ),
+    ],
+    "two stories": [
+        *(*column(0, 0, 4), *column(430, 0, 4), box(0, 130, 120)),
+        *(*column(0, 170, 4), *column(430, 170, 4)),
+    ],
     "a price list": table(0, [(0, 300), (700, 60)]),
     "a form": table(0, [(0, 80), (200, 500)]),
     "a table with two long cells": table(0, [(0, 250), (300, 250), (600, 50)]),
@@ -55,8 +80,15 @@ LAYOUTS = {
 def test_reading_order(name, angle):
     skew = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
     places = random.Random(0).sample(range(len(LAYOUTS[name])), len(LAYOUTS[name]))
-    order = layout.order([LAYOUTS[name][place] @ skew for place in places])
+    order = layout.order([(LAYOUTS[name][place] @ skew, "a few words") for place in places])
     assert [places[index] for index in order] == sorted(places)
+
+
+def test_long_cells_of_few_words_are_a_table():
+    cells = zip(
+        table(0, [(0, 200), (260, 300)]), ["Two Words", "name@example.com"] * 5, strict=True
+    )
+    assert layout.order(list(cells)) == list(range(10))
 
 
 def read_with(recognise, image, alphabet):

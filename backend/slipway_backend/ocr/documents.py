@@ -7,11 +7,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
+import cv2
 import numpy as np
 import pypdfium2
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from slipway.errors import InvalidRequest
 from slipway.wire import MAX_PAGE_PIXELS, MAX_PAGE_SIDE, MAX_PAGES_IN_A_FILE
@@ -27,6 +30,8 @@ _PDF_MARK_BYTES = 1024
 # Ink of this share or less, beside ink of the other kind, does not decide the paper.
 _STRAY_INK = 0.02
 _BAND_ROWS = 256
+# Ratios of a pixel's sides that are worth mending, and can be meant.
+_UNSQUARE = (1.2, 4.5)
 # PDFium is not safe across threads, even on different documents.
 _pdfium = threading.Lock()
 
@@ -53,9 +58,13 @@ class Document:
             if self.is_pdf:
                 return _render(self.content, number)
             with Image.open(io.BytesIO(self.content), formats=_FORMATS) as image:
-                image.seek(number - 1)
+                next(islice(_frames(image), number - 1, None))
+                stretch = _stretch(image)
                 ImageOps.exif_transpose(image, in_place=True)
-                return _as_bgr(image)
+                pixels = _as_bgr(image)
+        return (
+            pixels if stretch == (1, 1) else cv2.resize(pixels, None, fx=stretch[0], fy=stretch[1])
+        )
 
 
 def open_pages(subject: str, content: bytes, wanted: range) -> Document:
@@ -91,21 +100,39 @@ def _reading(subject: str) -> Iterator[None]:
     except Exception as error:  # decoders raise all kinds
         if getattr(error, "err_code", None) == pypdfium2.raw.FPDF_ERR_PASSWORD:
             raise InvalidRequest(f"{subject} needs a password. Save it without one.") from None
-        cause = " ".join(str(error).split()).rstrip(".")
-        raise InvalidRequest(f"{subject} is truncated or damaged: {cause:.200}.") from None
+        raise InvalidRequest(f"{subject} is truncated or damaged. Copy or save it again.") from None
 
 
 def _image_sizes(content: bytes, wanted: range) -> tuple[int, dict[int, tuple[int, int]]]:
     with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
-        sizes = [image.size]
-        # The further frames of other formats are an animation, or a camera's previews.
-        while image.format == "TIFF" and len(sizes) <= MAX_PAGES_IN_A_FILE:
-            try:
-                image.seek(len(sizes))
-            except EOFError:
-                break
-            sizes.append(image.size)
+        frames = islice(_frames(image), MAX_PAGES_IN_A_FILE + 1)
+        sizes = [
+            tuple(np.multiply(image.size, _stretch(image)).astype(int).tolist()) for _ in frames
+        ]
     return len(sizes), {n: size for n, size in enumerate(sizes, 1) if n in wanted}
+
+
+def _frames(image: Image.Image) -> Iterator[None]:
+    """Stops at each page. In other formats, further frames are an animation or previews."""
+    if not isinstance(image, TiffImageFile):
+        yield
+        return
+    for _ in ImageSequence.Iterator(image):
+        is_thumbnail = image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 1
+        if not (is_thumbnail and image.is_animated):
+            yield
+
+
+def _stretch(image: Image.Image) -> tuple[float, float]:
+    """Across and down the upright page, to make a fax's pixels square."""
+    across, down = map(float, image.info.get("dpi", (1, 1)) if image.format == "TIFF" else (1, 1))
+    if not (
+        across > 0 and down > 0 and _UNSQUARE[0] < max(across / down, down / across) < _UNSQUARE[1]
+    ):
+        return 1, 1
+    stretch = max(1, down / across), max(1, across / down)
+    is_on_its_side = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+    return stretch[::-1] if is_on_its_side else stretch
 
 
 def _pdf_sizes(content: bytes, wanted: range) -> tuple[int, dict[int, tuple[int, int]]]:

@@ -9,25 +9,29 @@ import numpy as np
 
 from slipway_backend.ocr import boxes
 from slipway_backend.ocr.boxes import Box
-from slipway_backend.ocr.recognition import SURE, TALL, Reader, Reading
+from slipway_backend.ocr.recognition import SURE, Reader, Reading
 from slipway_backend.ocr.steps import INVERTED, ORIENT, Run, Settings, Steps, together
 
 _PROBES = 4
+# A box less tall than this, for its width, may hold one upright character.
+_SIDEWAYS = 3
 _LEGIBLE = 0.8
 _LEAST_CHARACTERS = 3
+# So many different characters cannot all read as others when they are turned.
+_UNMISTAKABLE = 16
 # Of a box, as a share of its height.
 _BLANK_END = 0.1
 
 
 def quarter_turns(reader: Reader, found: Sequence[Box], settings: Settings) -> Steps[int | None]:
     """How far the page is turned clockwise, or None if these lines cannot tell."""
-    level = [box for box in found if boxes.aspect(box) >= 1 / TALL]
-    upright = [boxes.turned(box, 1) for box in found if boxes.aspect(box) < 1 / TALL]
+    level = [box for box in found if boxes.aspect(box) >= 1 / _SIDEWAYS]
+    upright = [boxes.turned(box, 1) for box in found if boxes.aspect(box) < 1 / _SIDEWAYS]
     is_on_its_side = sum(map(boxes.aspect, upright)) > sum(map(boxes.aspect, level))
     probes = sorted(upright if is_on_its_side else level, key=boxes.aspect)[-_PROBES:]
     guess = yield from _guess(reader, probes, settings)
     readings = {guess: (yield from _read(reader, probes, guess))}
-    if readings[guess].score < SURE:
+    if readings[guess].score < SURE or (guess and len({*readings[guess].text}) < _UNMISTAKABLE):
         readings[2 - guess] = yield from _read(reader, probes, 2 - guess)
         guess = 2 if readings[2].turns(readings[0]) else 0
     is_clear = readings[guess].score >= _LEGIBLE and len(readings[guess].text) >= _LEAST_CHARACTERS

@@ -7,7 +7,15 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from slipway_backend.ocr import attention, boxes, detection, layout, lone_line, orientation
+from slipway_backend.ocr import (
+    attention,
+    boxes,
+    detection,
+    layout,
+    lone_line,
+    orientation,
+    splitting,
+)
 from slipway_backend.ocr.detection import Region, Sighting
 from slipway_backend.ocr.recognition import SURE, Reader, Reading
 from slipway_backend.ocr.steps import Pixels, Settings, Steps, together
@@ -50,7 +58,7 @@ def read(image: Pixels, settings: Settings) -> Steps[Page]:
     assert isinstance(found, list)
     height, width = image.shape[:2]
     lines = [line for line in found if line.weight >= _LEAST_WEIGHT]
-    ordered = (lines[index] for index in layout.order([line.box for line in lines]))
+    ordered = (lines[index] for index in layout.order([(line.box, line.text) for line in lines]))
     clipped = [line._replace(box=np.clip(line.box, 0, (width, height))) for line in ordered]
     return Page(width, height, 90 * quarters, clipped)
 
@@ -70,7 +78,13 @@ def _look(image: Pixels, settings: Settings, may_turn: bool) -> Steps[list[Readi
         is_last = look == _LOOKS or scale >= _CLOSER
         scans = yield from together(*(detection.scan(image, r, scale, settings) for r in regions))
         known = np.array([line.box for line in settled])
-        new = [s for scan in scans for s in scan if not boxes.overlapping(s.box, known)]
+        seen = (
+            s._replace(box=box)
+            for scan in scans
+            for s in scan
+            for box in splitting.parted(image, s.box)
+        )
+        new = [s for s in seen if not boxes.overlapping(s.box, known)]
         clear = [s for s in new if is_last or s.thickness >= _CLEAR_THICKNESS]
         if may_turn and clear:
             found = [s.box for s in clear]

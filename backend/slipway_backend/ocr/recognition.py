@@ -41,7 +41,9 @@ _WAVERING = 0.8
 SURE = 0.95
 # Under this score a line may be upside down, and is tried the other way up.
 _MAYBE_TURNED = 0.9
-_TURNING_GAIN = 0.08
+# It must then score this much more, and the second figure more for each of its few characters:
+# a short number reads well both ways.
+_TURNING_GAIN, _SHORT_GAIN = 0.06, 0.6
 # A box that is this many times as tall as wide holds a line on its side, or a column.
 TALL = 2.0
 _RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
@@ -64,7 +66,8 @@ class Reading(NamedTuple):
 
     def turns(self, other: "Reading") -> bool:
         """Whether it is so much better that the other must have been the wrong way up."""
-        return self.score > other.score + _TURNING_GAIN and self.weight > max(1, other.weight)
+        gain = _TURNING_GAIN + _SHORT_GAIN / max(1, len(self.text))
+        return self.score > other.score + gain and self.weight > max(1, other.weight)
 
 
 class Reader:

@@ -74,9 +74,15 @@ def ocr(
                 failed += 1
                 reason = str(error).removeprefix("images[0]")
                 click.echo(texts.printable(f"Error: {file.name}{reason}"), err=True)
+            except BrokenPipeError:
+                raise
+            except OSError as error:
+                failed += 1
+                message = f"Error: {file.name} was read, but not saved: {error.strerror or error}."
+                click.echo(texts.printable(message), err=True)
             show(done + 1, "")
     if failed:
-        sys.exit(f"{failed:,} of {len(files):,} files could not be read." if len(files) > 1 else 1)
+        sys.exit(f"{failed:,} of {len(files):,} files failed." if len(files) > 1 else 1)
 
 
 def _files(paths: Sequence[Path]) -> list[_File]:
