@@ -6,10 +6,11 @@ from hypothesis import settings
 from sentence_transformers.sentence_transformer import modules
 
 import checkpoints
+import decoders
 import ocr_pages
 import onnx_graphs
-from harness import QUICK
-from slipway import Client, wire
+from harness import QUICK, SPLIT_TASKS
+from slipway import Client
 from slipway_backend import engines
 from slipway_build import launcher
 from slipway_build.cli import slipway as cli
@@ -44,6 +45,7 @@ def sources(tmp_path_factory):
         "rerank": checkpoints.ranker(folder / "rerank"),
         "classify": checkpoints.classifier(folder / "classify", "distilbert"),
         "decide": checkpoints.extractor(folder / "decide"),
+        "generate": decoders.chat_model(folder / "generate", max_position_embeddings=512),
         "nli": checkpoints.nli(folder / "nli", initializer_range=0.3),
         "tensor": onnx_graphs.words(folder / "tensor.onnx"),
         "tags": checkpoints.classifier(
@@ -64,9 +66,9 @@ def repository(tmp_path_factory, sources, build):
         build(
             *options,
             "--engine",
-            "openvino" if name in ("embed", "tags", "decide") else "onnxruntime",
+            "openvino" if name in ("embed", "tags", "decide", "generate") else "onnxruntime",
         )
-        if name in wire.CONTRACTS:
+        if name in SPLIT_TASKS:
             build(*options, "--name", f"{name}-split", "--layout", "split")
     # As a default build would choose, and without the part that is optional.
     fastest = ["--engine", "openvino", "--precision", engines.get("openvino").precisions(None)[-1]]

@@ -2,8 +2,14 @@
 
 import json
 
+import tokenizers
 import torch
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from slipway_backend import engines
+from slipway_backend.cores import Threads
+from slipway_build.decoders import delegates, storage, weights
 
 VOCABULARY, WINDOW, SWITCH = 97, 12, 40
 _SIZES = {
@@ -106,20 +112,20 @@ KINDS = {
 }
 
 
-def save(folder, kind):
+def save(folder, kind, **changes):
     """Returns the model, with eager attention, which alone caps scores."""
     model_type, settings = KINDS[kind]
     config = transformers.AutoConfig.for_model(
-        model_type, **json.loads(json.dumps(_SIZES | settings))
+        model_type, **json.loads(json.dumps(_SIZES | settings | changes))
     )
     model = transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation="eager"
     ).eval()
     generator = torch.Generator().manual_seed(0)
-    for name, weights in model.named_parameters():
-        spread = 0.4 if weights.ndim == 1 else 1.5 * weights.shape[-1] ** -0.5
-        centre = float(weights.detach().mean()) if "norm" in name else 0
-        weights.detach().normal_(centre, spread, generator=generator)
+    for name, own in model.named_parameters():
+        spread = 0.4 if own.ndim == 1 else 1.5 * own.shape[-1] ** -0.5
+        centre = float(own.detach().mean()) if "norm" in name else 0
+        own.detach().normal_(centre, spread, generator=generator)
     model.save_pretrained(folder)
     return model
 
@@ -131,3 +137,51 @@ def config_of(folder):
 def logits(model, ids):
     with torch.no_grad():
         return model(torch.tensor([ids])).logits[0].numpy()
+
+
+TEMPLATE = (
+    "{% if messages[-1].role == 'system' %}{{ raise_exception('It cannot end so.') }}{% endif %}"
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def tokenizer():
+    """One token a byte, so that every other script is split across tokens."""
+    pieces = sorted(pre_tokenizers.ByteLevel.alphabet())
+    names = ["<|start|>", "<|pad|>", "<|end|>", *pieces]
+    bytewise = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, []))
+    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bytewise.decoder = tokenizers.decoders.ByteLevel()
+    bytewise.add_special_tokens(names[:3])
+    return bytewise
+
+
+def chat_model(folder, kind="llama", **settings):
+    """A whole checkpoint."""
+    bytewise = tokenizer()
+    save(folder, kind, vocab_size=bytewise.get_vocab_size(), **settings)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bytewise, eos_token="<|end|>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+    return folder
+
+
+def continuation(model, ids, count):
+    """Greedy, and with no cache."""
+    written = []
+    for _ in range(count):
+        written.append(int(logits(model, [*ids, *written])[-1].argmax()))
+    return written
+
+
+def runner(folder, engine, precision, threads=None, blocks=8):
+    blueprint, file = (
+        delegates.read(config_of(folder)),
+        folder / f"{engine}.{precision}.safetensors",
+    )
+    converted = weights.convert([folder / "model.safetensors"], blueprint)
+    storage.write(file, blueprint.architecture, converted, precision)
+    loaded = engines.get(engine).load(file, precision, threads or Threads.fit(streams=1), None)
+    loaded.reserve(blocks)
+    return loaded

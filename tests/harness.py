@@ -9,10 +9,14 @@ from pathlib import Path
 
 import psutil
 
+from slipway import wire
+
 ROOT = Path(__file__).parent.parent
 SLIPWAY = [str(Path(sys.executable).with_name("slipway"))]
 # One candidate, where the choice is not what is tested.
 QUICK = ["--engine", "onnxruntime", "--precision", "f32"]
+# The tasks that have a split layout.
+SPLIT_TASKS = [task for task, contract in wire.CONTRACTS.items() if not contract.streams]
 
 
 def slipway(*arguments, check=True, command=SLIPWAY, **options):

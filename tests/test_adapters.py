@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import fields, replace
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -40,7 +41,7 @@ def saved(tmp_path_factory):
 
 def load(folder, config=None, adapter=None):
     blueprint = delegates.read(config or config_of(folder), adapter)
-    converted = dict(weights.convert(sorted(folder.glob("*.safetensors")), blueprint))
+    converted = dict(weights.convert([folder / "model.safetensors"], blueprint))
     # As a built model would store it.
     architecture = Architecture.model_validate_json(blueprint.architecture.model_dump_json())
     return on_torch.TorchDecoder(architecture, converted, BLOCKS), architecture.rotary
@@ -82,6 +83,29 @@ def test_sequences_share_steps_in_chunks_of_any_size_and_scattered_blocks(saved,
             found[n] += [next(rows) for _ in chunk.ids]
     for ids, rows in zip(sequences, found, strict=True):
         np.testing.assert_allclose(rows, decoders.logits(model, ids), atol=2e-4)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "gemma2"])
+def test_openvino_agrees_in_chunks_and_a_token_at_a_time(saved, kind):
+    (folder, model), ids = saved(kind), tokens(LONG)
+    runner = decoders.runner(folder, "openvino", "f32")
+    np.testing.assert_allclose(stepped(runner, ids), decoders.logits(model, ids), atol=5e-4)
+
+
+@pytest.mark.parametrize("kind", ["llama, biased", "deepseek_v2_lite"])
+@pytest.mark.parametrize("choice", ["openvino f16", "openvino bf16", "openvino int8", "torch bf16"])
+def test_lower_precisions_are_near(saved, kind, choice):
+    (folder, model), ids = saved(kind), tokens(LONG)
+    found = stepped(decoders.runner(folder, *choice.split()), ids)
+    assert 1e-5 < np.median(np.abs(found - decoders.logits(model, ids))) < 0.1
+
+
+def stepped(runner, ids):
+    rotary, found = runner.architecture.rotary, []
+    for start, stop in pairwise([0, 20, 50, *range(51, len(ids) + 1)]):
+        chunk = Chunk(ids[start:stop], start, [7, 2, 5], stop - start, rotary.is_long(len(ids)))
+        found += [*runner.run(Step.of([chunk], rotary)._asdict())["logits"]]
+    return np.array(found)
 
 
 def test_only_the_wanted_tokens_get_logits(saved):

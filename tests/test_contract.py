@@ -16,7 +16,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from checkpoints import MAX_TOKENS
-from harness import slipway
+from harness import SPLIT_TASKS, slipway
 from onnx_graphs import answers, assert_same, words_inputs
 from slipway import AsyncClient, Client, InvalidRequest, wire
 
@@ -101,10 +101,12 @@ CASES = {
 
 
 def in_both_layouts(names):
-    return [*names, *(f"{name}-split" for name in names if name in wire.CONTRACTS)]
+    return [*names, *(f"{name}-split" for name in names if name in SPLIT_TASKS)]
 
 
-every_model = pytest.mark.parametrize("model", in_both_layouts([*CASES, "tensor", "ocr"]))
+every_model = pytest.mark.parametrize(
+    "model", in_both_layouts([*CASES, "tensor", "ocr", "generate"])
+)
 tensor_models = pytest.mark.parametrize("model", in_both_layouts(["tensor"]))
 
 
@@ -134,8 +136,10 @@ def varied(count):
 
 
 def test_every_task_has_a_case():
-    """Those of `ocr` are in test_ocr.py."""
-    assert {"tensor", "ocr", *(case.task for case in CASES.values())} == set(wire.CONTRACTS)
+    """Those of `ocr` and `generate` are in files of their own."""
+    assert {"tensor", "ocr", "generate", *(case.task for case in CASES.values())} == set(
+        wire.CONTRACTS
+    )
 
 
 def test_awkward_texts_get_the_reference_answers(case, client, model, agrees):
@@ -216,7 +220,7 @@ def test_verify_passes(server, repository, model):
 
 @every_model
 def test_load_runs(server, model):
-    items = {"tensor": 8, "ocr": 1}.get(model.removesuffix("-split"), 300)
+    items = {"tensor": 8, "ocr": 1, "generate": 1}.get(model.removesuffix("-split"), 300)
     done = slipway(
         "load",
         model,

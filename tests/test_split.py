@@ -14,7 +14,7 @@ import pytest
 import tritonclient.grpc as triton
 
 import ocr_pages
-from harness import QUICK, ready_address, refusal, running, slipway, snapshot
+from harness import QUICK, SPLIT_TASKS, ready_address, refusal, running, slipway, snapshot
 from onnx_graphs import WORDS_SHAPE, normal, words_inputs, write
 from slipway import Client, SlipwayError, wire
 from slipway_backend import engines, gpu
@@ -124,7 +124,7 @@ def options_for(task, tmp_path):
     return {"shapes": {"ids": "1x8:16x8:256x8"}, "samples": str(tmp_path / "samples.npz")}
 
 
-@pytest.mark.parametrize("task", wire.CONTRACTS)
+@pytest.mark.parametrize("task", SPLIT_TASKS)
 def test_tensorrt_builds_every_graph_and_the_config_agrees(task, sources, tmp_path, monkeypatch):
     """Through TensorRT-RTX, whose plans only its own runtime could run."""
     rtx = pytest.importorskip("tensorrt_rtx")
@@ -210,7 +210,7 @@ def test_a_whole_gpu_build_on_the_mock(mocked, sources, tmp_path, task):
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["fused", "split"])
 @pytest.mark.parametrize("engine", ["tensorrt", "onnxruntime"])
-@pytest.mark.parametrize("task", wire.CONTRACTS)
+@pytest.mark.parametrize("task", SPLIT_TASKS)
 def test_every_task_passes_the_gate_on_a_card(build, sources, tmp_path, task, engine, layout):
     if not has_card or not engines.version(engine) or not engines.get(engine).precisions(0):
         pytest.skip(f"needs an NVIDIA GPU that {engine} can use")

@@ -28,8 +28,8 @@ _LOAD_FAILURE = "Slipway cannot load"
 class TritonPythonModel:
     """Answers through response senders, so `execute` only queues work and returns.
 
-    The next request is then tokenised while the engine runs, and joins the next batch. The model
-    is not decoupled: each request has exactly one response, and plain unary calls work.
+    The next request is then tokenised while the engine runs, and joins the next batch. Only a
+    model that streams is decoupled. The others give exactly one response, so unary calls work.
     """
 
     def initialize(self, args: dict[str, str]) -> None:
@@ -44,6 +44,7 @@ class TritonPythonModel:
                 for role, graph in deployment.native.items()
             }
             self._model = Model(folder, deployment, _core_locks(), remote)
+        self._streams = wire.CONTRACTS[deployment.task].streams
         # Sending waits on Triton, which an engine's stream must not.
         self._responder = ThreadPoolExecutor(1)
 
@@ -56,17 +57,21 @@ class TritonPythonModel:
         self._responder.shutdown()
 
     def _start(self, request: Any, reply: "_Reply") -> None:
+        def emit(piece: wire.Tensors) -> None:
+            self._responder.submit(reply.send_ahead, piece)
+
         try:
             parsed = wire.Request(_arrays(request.inputs()), json.loads(request.parameters()))
-            answer = self._model.submit(parsed, reply.is_cancelled)
+            answer = self._model.submit(parsed, reply.is_cancelled, emit)
         except Exception as error:
+            is_marked = self._streams and isinstance(error, InvalidRequest)
             answer = Future()
-            answer.set_exception(error)
+            answer.set_exception(InvalidRequest(f"{wire.INVALID}{error}") if is_marked else error)
         answer.add_done_callback(lambda done: self._responder.submit(reply.send, done))
 
 
 class _Reply:
-    """A request's one response. Triton frees the sender's state once that has gone."""
+    """A request's responses. Triton frees the sender's state once the last has gone."""
 
     def __init__(self, sender: Any) -> None:
         self._sender = sender
@@ -75,6 +80,9 @@ class _Reply:
     def is_cancelled(self) -> bool:
         with self._lock:
             return self._sender is not None and bool(self._sender.is_cancelled())
+
+    def send_ahead(self, piece: wire.Tensors) -> None:
+        self._sender.send(pb_utils.InferenceResponse(output_tensors=_tensors(piece)))
 
     def send(self, answer: Future[wire.Tensors]) -> None:
         with self._lock:

@@ -93,6 +93,10 @@ def _plan(repository: Repository, name: str, recipe: Recipe) -> Plan:
     found = source.of_recipe(recipe, repository.root)
     task = named or tasks.detect(found)
     _check_options(recipe, task)
+    if wire.CONTRACTS[task].streams and recipe.is_split:
+        if recipe.layout:
+            raise SlipwayError(f"{task} has no split layout: its cache lives in its own process.")
+        recipe = recipe.model_copy(update={"layout": "fused"})
     tried = choices.for_recipe(recipe, _graph_kinds(found, task, recipe))
     samples = source.local_path(recipe.samples, repository.root) if recipe.samples else None
     if samples:
@@ -106,6 +110,8 @@ def _plan(repository: Repository, name: str, recipe: Recipe) -> Plan:
 
 def _graph_kinds(found: Source, task: str, recipe: Recipe) -> set[str]:
     """Those that the source can give engines."""
+    if task == "generate":
+        return {"decoder"}
     kinds = {"onnx"}
     if isinstance(found.graph_files, PaddleModel):
         kinds.add("paddle")

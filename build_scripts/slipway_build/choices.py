@@ -7,7 +7,11 @@ from slipway_backend.manifest import Precision
 from slipway_build.recipe import Recipe
 from slipway_build.tasks import Choice
 
-_SOURCES = {"paddle": "Paddle inference models", "windows": "GLiNER2 checkpoints"}
+_SOURCES = {
+    "paddle": "Paddle inference models",
+    "windows": "GLiNER2 checkpoints",
+    "decoder": "language models",
+}
 
 
 def check_target(recipe: Recipe) -> None:
@@ -31,7 +35,7 @@ def for_recipe(recipe: Recipe, graph_kinds: set[str]) -> list[Choice]:
         raise SlipwayError(f"{recipe.engine} {obstacle}.")
     fitting = [name for name in ENGINES if not _obstacle(name, recipe, graph_kinds)]
     names = [recipe.engine] if recipe.engine else list(filter(engines.version, fitting))
-    offered = {name: _precisions(name, recipe) for name in names}
+    offered = {name: _precisions(name, recipe, graph_kinds) for name in names}
     choices = [Choice(e, p) for e in names for p in offered[e] if recipe.precision in (None, p)]
     if not choices:
         offers = "; ".join(f"{e} has {', '.join(offered[e]) or 'nothing'}" for e in names)
@@ -47,15 +51,21 @@ def _obstacle(engine: str, recipe: Recipe, graph_kinds: set[str]) -> str | None:
     facts = ENGINES[engine]
     if (recipe.target or "cpu") not in facts.targets:
         return f"runs only with --target {facts.targets[0]}"
-    if facts.reads not in graph_kinds:
-        return f"runs only {_SOURCES[facts.reads]}, and the source is not one"
+    if graph_kinds == {"decoder"} and "decoder" not in facts.reads:
+        able = " and ".join(name for name in ENGINES if "decoder" in ENGINES[name].reads)
+        return f"cannot run a language model; {able} can"
+    if graph_kinds.isdisjoint(facts.reads):
+        return f"runs only {_SOURCES[facts.reads[0]]}, and the source is not one"
     if recipe.is_split and not facts.native:
         native = " and ".join(name for name in ENGINES if ENGINES[name].native)
         return f"has no split layout; {native} do"
     return None
 
 
-def _precisions(engine: str, recipe: Recipe) -> list[Precision]:
+def _precisions(engine: str, recipe: Recipe, graph_kinds: set[str]) -> list[Precision]:
+    # There a decoder's precision is its weights', which are widened as they are read.
+    if engine == "openvino" and "decoder" in graph_kinds:
+        return ["f32", "f16", "bf16", "int8"]
     # A native model cannot fall back to fp32 when it is moved to a CPU that lacks its precision.
     if recipe.is_split and recipe.gpu is None and not recipe.precision:
         return ["f32"]

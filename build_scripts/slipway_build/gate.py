@@ -27,6 +27,8 @@ class Probe(Record):
     label: str
     arguments: Arguments
     expected: list[Any]
+    # The client's, if it is not the task's own.
+    method: str | None = None
 
 
 def run(
@@ -36,7 +38,7 @@ def run(
     errors, failures = [np.zeros(0)], []
     for probe in probes:
         try:
-            answer = tasks.call(caller, model, task_name, probe.arguments)
+            answer = tasks.call(caller, model, probe.method or task_name, probe.arguments)
         except (InvalidRequest, Overloaded, Unavailable):
             raise  # these say nothing of the model's answers
         except SlipwayError as error:
@@ -78,7 +80,12 @@ def write(file: Path, probes: Iterable[Probe]) -> list[Path]:
         arrays.append(np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value)
         return {_BYTES if isinstance(value, bytes) else _ARRAY: f"arr_{len(arrays) - 1}"}
 
-    file.write_text(json.dumps([dict(probe) for probe in probes], default=set_aside), "utf-8")
+    file.write_text(
+        json.dumps(
+            [{k: v for k, v in probe if v is not None} for probe in probes], default=set_aside
+        ),
+        "utf-8",
+    )
     if not arrays:
         return [file]
     np.savez(file.with_name(_ARRAYS_FILE), *arrays)

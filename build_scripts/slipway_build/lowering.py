@@ -81,7 +81,7 @@ class Lowering:
 
     def _in_precision(self, graph: Path, choice: Choice) -> Path:
         """On a GPU, the graph's own types are the only say in its precision."""
-        if self.recipe.gpu is None or choice.precision == "f32":
+        if self.recipe.gpu is None or choice.precision == "f32" or graph.suffix != ".onnx":
             return graph
         # What int8 leaves in floating point goes to f16.
         kind: half.Half = "bf16" if choice.precision == "bf16" else "f16"

@@ -43,6 +43,7 @@ class Recipe(Record):
     tolerance: Annotated[float, Field(strict=True, gt=0, lt=1)] | None = None
     max_tokens: Count | None = None
     streams: Count | None = None
+    cache_mb: Count | None = None
     queue_tokens: Count | None = None
     queue_requests: Count | None = None
 

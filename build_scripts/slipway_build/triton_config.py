@@ -35,6 +35,10 @@ def render(version: int, manifest: Manifest, parts: Mapping[str, str]) -> str:
         config.instance_group.add(kind="KIND_CPU", count=1)
         contract = tensors or wire.CONTRACTS[deployment.task]
         _add_tensors(config, contract.inputs, contract.outputs)
+        if wire.CONTRACTS[deployment.task].streams:
+            config.model_transaction_policy.decoupled = True
+            for tensor in config.input:
+                tensor.optional = True
     else:
         config = _native(deployment, *deployment.native)
     described = {**deployment.model_dump(), "source": manifest.source}

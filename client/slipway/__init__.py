@@ -8,6 +8,7 @@ from slipway.errors import DeadlineExceeded, InvalidRequest, Overloaded, Slipway
 __all__ = [
     "AsyncClient",
     "Client",
+    "Completion",
     "DeadlineExceeded",
     "Decision",
     "InvalidRequest",
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from slipway.async_client import AsyncClient
     from slipway.client import Client
     from slipway.connection import Tls
-    from slipway.results import Decision, Line, ModelStatus, Page, Ranked
+    from slipway.results import Completion, Decision, Line, ModelStatus, Page, Ranked
     from slipway.schema import TaskOptions
     from slipway.signature import Signature
 else:
@@ -35,6 +36,7 @@ else:
     _MODULES = {
         "AsyncClient": "async_client",
         "Client": "client",
+        "Completion": "results",
         "Decision": "results",
         "Line": "results",
         "ModelStatus": "results",

@@ -3,22 +3,26 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import grpc.aio
 from numpy.typing import ArrayLike
 from tritonclient.grpc import service_pb2
 
-from slipway import calls, pages, protocol
+from slipway import calls, completions, pages, protocol, wire
 from slipway.calls import Arrays, Call
 from slipway.connection import READY_POLL_SECONDS, Connection
 from slipway.errors import InvalidRequest, SlipwayError, Unavailable
-from slipway.results import Decision, ModelStatus, Page, Ranked
+from slipway.results import Completion, Decision, ModelStatus, Page, Ranked
+from slipway.sampling import Prompt, Sampling
 from slipway.schema import Tasks
 from slipway.signature import Signature
 from slipway.wire import Floats, Request, Tensors
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 T = TypeVar("T")
 
@@ -72,9 +76,41 @@ class AsyncClient(Connection):
         """The pages of images and PDFs, each a path or a file's bytes, in order."""
         return await self._run(pages.ocr(model, images, first_page, max_pages))
 
+    async def generate(
+        self, model: str, prompt: Prompt, **sampling: "Unpack[Sampling]"
+    ) -> Completion:
+        """The continuation of a string, or the reply to a list of messages."""
+        return await self._run(completions.generate(model, prompt, sampling, stream=False))
+
+    async def logprobs(
+        self, model: str, prompts: Iterable[Prompt], *, last: int = 1, stepwise: bool = False
+    ) -> list[Floats]:
+        """For each prompt, the next token's log-probabilities after each of its `last` tokens.
+
+        With `stepwise` they are computed a token at a time, as in generation.
+        """
+        return await self._run(completions.logprobs(model, prompts, last, stepwise))
+
     async def infer(self, model: str, inputs: Mapping[str, ArrayLike]) -> Arrays:
         """A `tensor` model's outputs by name. No array is converted to another type."""
         return await self._run(calls.infer(model, inputs))
+
+    async def stream(
+        self, model: str, prompt: Prompt, **sampling: "Unpack[Sampling]"
+    ) -> AsyncGenerator[str, None]:
+        """`generate`'s text, a piece at a time. Closing the iterator cancels the work."""
+        call, last = completions.generate(model, prompt, sampling, stream=True), None
+        responses = self._open_stream(call, call.requests[0])
+        try:
+            with self._typed_errors():
+                async for message in responses:
+                    if piece := completions.piece(last := protocol.decode_streamed(message)):
+                        yield piece
+            protocol.check_ended(last)
+        except InvalidRequest as refusal:
+            raise await self._explained(call, refusal) from None
+        finally:
+            responses.cancel()
 
     async def wait_ready(self, timeout: float = 60.0) -> None:
         """Return once the server has loaded its models, or raise `Unavailable`."""
@@ -121,23 +157,36 @@ class AsyncClient(Connection):
                 responses = await self._exchange(call, call.requests)
                 return call.merge(responses + await self._exchange(call, call.follow_up(responses)))
         except InvalidRequest as refusal:
-            error: SlipwayError = refusal
-            with suppress(SlipwayError):
-                error = protocol.explain(call, refusal, await self.status())
-            raise error from None
+            raise await self._explained(call, refusal) from None
+
+    async def _explained(self, call: Call[Any], refusal: InvalidRequest) -> SlipwayError:
+        with suppress(SlipwayError):
+            return protocol.explain(call, refusal, await self.status())
+        return refusal
 
     async def _exchange(self, call: Call[T], requests: Sequence[Request]) -> list[Tensors]:
-        responses = []
+        responses, streams = [], wire.CONTRACTS[call.task].streams
         in_flight: deque[Any] = deque()
         try:
             for request in requests:
                 if len(in_flight) == calls.IN_FLIGHT:
-                    responses.append(protocol.decode(await in_flight.popleft()))
-                message = protocol.encode(call, request)
-                in_flight.append(self._infer(message, **self._settings()))
+                    responses.append(await _answer(in_flight.popleft(), streams))
+                if streams:
+                    in_flight.append(self._open_stream(call, request))
+                else:
+                    in_flight.append(
+                        self._infer(protocol.encode(call, request), **self._settings())
+                    )
             while in_flight:
-                responses.append(protocol.decode(await in_flight.popleft()))
+                responses.append(await _answer(in_flight.popleft(), streams))
         finally:
             for abandoned in in_flight:
                 abandoned.cancel()
         return responses
+
+
+async def _answer(pending: Any, streams: bool) -> Tensors:
+    if not streams:
+        return protocol.decode(await pending)
+    responses = [protocol.decode_streamed(message) async for message in pending]
+    return protocol.check_ended(responses[-1] if responses else None)

@@ -38,7 +38,8 @@ class Call(Generic[T]):
     def __post_init__(self) -> None:
         if not isinstance(self.model, str) or not self.model or not self.model.isprintable():
             raise InvalidRequest(f"model is {self.model!r:.60}; it must be a model's name.")
-        wire.check_options(self.task, self.requests[0].options)
+        for request in self.requests[:1]:
+            wire.check_options(self.task, request.options)
 
 
 def embed(model: str, texts: Iterable[str], truncate: bool, prompt: str | None) -> Call[Floats]:

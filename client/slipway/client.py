@@ -3,22 +3,26 @@
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import grpc
 from numpy.typing import ArrayLike
 from tritonclient.grpc import service_pb2
 
-from slipway import calls, pages, protocol
+from slipway import calls, completions, pages, protocol, wire
 from slipway.calls import Arrays, Call
 from slipway.connection import READY_POLL_SECONDS, Connection
 from slipway.errors import InvalidRequest, SlipwayError, Unavailable
-from slipway.results import Decision, ModelStatus, Page, Ranked
+from slipway.results import Completion, Decision, ModelStatus, Page, Ranked
+from slipway.sampling import Prompt, Sampling
 from slipway.schema import Tasks
 from slipway.signature import Signature
 from slipway.wire import Floats, Request, Tensors
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -62,6 +66,19 @@ class Caller(ABC):
         """The pages of images and PDFs, each a path or a file's bytes, in order."""
         return self._run(pages.ocr(model, images, first_page, max_pages))
 
+    def generate(self, model: str, prompt: Prompt, **sampling: "Unpack[Sampling]") -> Completion:
+        """The continuation of a string, or the reply to a list of messages."""
+        return self._run(completions.generate(model, prompt, sampling, stream=False))
+
+    def logprobs(
+        self, model: str, prompts: Iterable[Prompt], *, last: int = 1, stepwise: bool = False
+    ) -> list[Floats]:
+        """For each prompt, the next token's log-probabilities after each of its `last` tokens.
+
+        With `stepwise` they are computed a token at a time, as in generation.
+        """
+        return self._run(completions.logprobs(model, prompts, last, stepwise))
+
     def infer(self, model: str, inputs: Mapping[str, ArrayLike]) -> Arrays:
         """A `tensor` model's outputs by name. No array is converted to another type."""
         return self._run(calls.infer(model, inputs))
@@ -86,6 +103,23 @@ class Client(Connection, Caller):
 
     def close(self) -> None:
         self._channel.close()
+
+    def stream(
+        self, model: str, prompt: Prompt, **sampling: "Unpack[Sampling]"
+    ) -> Generator[str, None, None]:
+        """`generate`'s text, a piece at a time. Closing the iterator cancels the work."""
+        call, last = completions.generate(model, prompt, sampling, stream=True), None
+        responses = self._open_stream(call, call.requests[0])
+        try:
+            with self._typed_errors():
+                for message in responses:
+                    if piece := completions.piece(last := protocol.decode_streamed(message)):
+                        yield piece
+            protocol.check_ended(last)
+        except InvalidRequest as refusal:
+            raise self._explained(call, refusal) from None
+        finally:
+            responses.cancel()
 
     def wait_ready(self, timeout: float = 60.0) -> None:
         """Return once the server has loaded its models, or raise `Unavailable`."""
@@ -131,12 +165,16 @@ class Client(Connection, Caller):
                 responses = self._exchange(call, call.requests)
                 return call.merge(responses + self._exchange(call, call.follow_up(responses)))
         except InvalidRequest as refusal:
-            error: SlipwayError = refusal
-            with suppress(SlipwayError):
-                error = protocol.explain(call, refusal, self.status())
-            raise error from None
+            raise self._explained(call, refusal) from None
+
+    def _explained(self, call: Call[Any], refusal: InvalidRequest) -> SlipwayError:
+        with suppress(SlipwayError):
+            return protocol.explain(call, refusal, self.status())
+        return refusal
 
     def _exchange(self, call: Call[T], requests: Sequence[Request]) -> list[Tensors]:
+        if wire.CONTRACTS[call.task].streams:
+            return list(pipeline(lambda one: _Whole(self._open_stream(call, one)), requests))
         infer, settings = self._infer, self._settings()
         if len(requests) == 1:
             # A gRPC future starts a thread, which a lone request should not wait for.
@@ -149,6 +187,19 @@ class Client(Connection, Caller):
 
 class Pending(Protocol[T_co]):
     def result(self) -> T_co: ...
+
+
+class _Whole:
+    """The one response to a request that is not streamed, on a model that could."""
+
+    def __init__(self, responses: Any) -> None:
+        self._responses = responses
+
+    def result(self) -> Tensors:
+        try:
+            return protocol.check_ended([None, *map(protocol.decode_streamed, self._responses)][-1])
+        finally:
+            self._responses.cancel()
 
 
 def pipeline(start: Callable[[Request], Pending[T]], requests: Iterable[Request]) -> Iterator[T]:

@@ -15,6 +15,7 @@ from slipway import protocol
 from slipway.calls import Call
 from slipway.errors import InvalidRequest, Unavailable
 from slipway.signature import Signature
+from slipway.wire import Request
 
 DEFAULT_ADDRESS = "127.0.0.1:8001"
 READY_POLL_SECONDS = 0.05
@@ -91,6 +92,13 @@ class Connection:
         parse = service_pb2.ModelInferResponse.FromString
         return self._channel.unary_unary(protocol.INFER_METHOD, response_deserializer=parse)
 
+    def _open_stream(self, call: Call[Any], request: Request) -> Any:
+        """An iterator of the responses to one request, which can be cancelled."""
+        parse = service_pb2.ModelStreamInferResponse.FromString
+        # One message and the end of the caller's side look the same to the server either way.
+        start = self._channel.unary_stream(protocol.STREAM_METHOD, response_deserializer=parse)
+        return start(protocol.encode(call, request), **self._settings())
+
     def _is_in_doubt(self, call: Call[Any]) -> bool:
         """Whether a `tensor` call must be checked against the model's signature as it is now.
 
@@ -127,6 +135,8 @@ class Connection:
 def _channel_options(retries: int) -> list[tuple[str, int | str]]:
     options: list[tuple[str, int | str]] = [
         ("grpc.max_receive_message_length", -1),
+        # A stream is then read on its caller's thread. gRPC's own would deadlock under Locust.
+        ("SingleThreadedUnaryStream", 1),
         ("grpc.per_rpc_retry_buffer_size", 8 << 20),
         # gRPC's defaults would go on failing for up to two minutes after a server came back.
         ("grpc.initial_reconnect_backoff_ms", 100),
@@ -141,7 +151,10 @@ def _channel_options(retries: int) -> list[tuple[str, int | str]]:
             "retryableStatusCodes": ["UNAVAILABLE"],
         }
         service = "inference.GRPCInferenceService"
-        methods = [{"service": service, "method": name} for name in ("ModelInfer", "ModelConfig")]
+        methods = [
+            {"service": service, "method": name}
+            for name in ("ModelInfer", "ModelStreamInfer", "ModelConfig")
+        ]
         config = {"methodConfig": [{"name": methods, "retryPolicy": policy}]}
         options.append(("grpc.service_config", json.dumps(config)))
     return options

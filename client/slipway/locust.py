@@ -1,7 +1,7 @@
 """Locust users that call a Slipway model over gRPC. Needs the [load] extra."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from itertools import count
 from typing import Any, ClassVar
 
@@ -60,7 +60,7 @@ class SlipwayUser(locust.User):
             request_type=method,
             name=model,
             response_time=seconds * 1000,
-            response_length=0 if result is None else len(result),
+            response_length=len(result) if isinstance(result, Sized) else 0,
             exception=failure,
         )
         return result

@@ -1,5 +1,6 @@
 """Requests, responses and errors in the messages of Triton's gRPC service."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,9 @@ from slipway.signature import PARAMETER, Signature
 Message = Any
 
 INFER_METHOD = "/inference.GRPCInferenceService/ModelInfer"
+STREAM_METHOD = "/inference.GRPCInferenceService/ModelStreamInfer"
+# Triton's own refusals, in a stream.
+_REFUSALS = re.compile(r"unknown model|unexpected inference|expected \d+ inputs|invalid input")
 # A field's number, and 2 for one that gives its length.
 _RAW_INPUT_TAG = bytes([service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2])
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param"}
@@ -64,6 +68,22 @@ def decode(response: Message) -> wire.Tensors:
     return tensors
 
 
+def decode_streamed(message: Message) -> wire.Tensors:
+    """An error in a stream is only words. Asked for a status too, Triton 2.51 crashes under load."""
+    if not (words := message.error_message):
+        return decode(message.infer_response)
+    if words.startswith(wire.INVALID) or _REFUSALS.search(words):
+        raise InvalidRequest(words.removeprefix(wire.INVALID))
+    raise Overloaded(words) if wire.QUEUE_FULL in words else SlipwayError(words)
+
+
+def check_ended(last: wire.Tensors | None) -> wire.Tensors:
+    """A server that is stopping can close a stream in good order, with its answer unfinished."""
+    if last is None or last.keys() <= {"text_output"}:
+        raise Unavailable("The server closed the stream before its end.")
+    return last
+
+
 def model_status(statistics: Message, config: Message) -> ModelStatus:
     described = {key: config.parameters[key].string_value for key in wire.DESCRIPTION_KEYS}
     return ModelStatus(statistics.name, int(statistics.version), **described)
@@ -73,6 +93,8 @@ def translate(error: grpc.RpcError, address: str, timeout: float) -> SlipwayErro
     details = error.details() or ""
     match error.code():
         case grpc.StatusCode.INVALID_ARGUMENT | grpc.StatusCode.NOT_FOUND:
+            return InvalidRequest(details)
+        case grpc.StatusCode.UNIMPLEMENTED if "decoupled" in details:
             return InvalidRequest(details)
         case grpc.StatusCode.UNAVAILABLE if wire.QUEUE_FULL in details:
             return Overloaded(details)

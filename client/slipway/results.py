@@ -57,6 +57,16 @@ class Page:
 
 
 @dataclass(frozen=True)
+class Completion:
+    text: str
+    # All that the model wrote, with any end token and those of a stop string.
+    token_ids: list[int]
+    # "stop" for an end token or a stop string, and "length" for `max_tokens`.
+    finish_reason: str
+    prompt_tokens: int
+
+
+@dataclass(frozen=True)
 class ModelStatus:
     """A loaded model. The last four fields are empty if Slipway did not build it."""
 

@@ -38,6 +38,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
 # Triton uses UNAVAILABLE both for a full queue and for a server that is not ready. These are its
 # own words for the first; the backend's queue uses them too, so callers look for one phrase.
 QUEUE_FULL = "Exceeds maximum queue size"
+# Begins a refusal by a model that streams, since an error in a stream has no status.
+INVALID = "Invalid request: "
 # Keys of `parameters` in config.pbtxt.
 DESCRIPTION_KEYS = ("task", "engine", "precision", "source")
 
@@ -53,7 +55,10 @@ class TensorSpec:
 class Contract:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    options: Mapping[str, type[Option]]
+    # None if the task checks them itself.
+    options: Mapping[str, type[Option]] | None
+    # Whether a request may have several responses. Every tensor is then optional.
+    streams: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,27 @@ CONTRACTS = {
         ),
         options={"first_index": int, "first_page": int, "max_pages": int},
     ),
+    # The first four inputs and outputs are those of Triton's vLLM backend.
+    "generate": Contract(
+        inputs=(
+            TensorSpec("text_input", "BYTES", (1,)),
+            TensorSpec("stream", "BOOL", (1,)),
+            TensorSpec("sampling_parameters", "BYTES", (1,)),
+            TensorSpec("exclude_input_in_output", "BOOL", (1,)),
+            TensorSpec("messages", "BYTES", (1,)),
+            TensorSpec("logprobs_of_last", "INT32", (1,)),
+        ),
+        outputs=(
+            TensorSpec("text_output", "BYTES", (-1,)),
+            TensorSpec("finish_reason", "BYTES", (-1,)),
+            TensorSpec("num_input_tokens", "UINT32", (1,)),
+            TensorSpec("num_output_tokens", "UINT32", (-1,)),
+            TensorSpec("token_ids", "INT32", (-1,)),
+            TensorSpec("logprobs", "FP32", (-1, -1)),
+        ),
+        options=None,
+        streams=True,
+    ),
     # Its tensors are the model's own (see signature).
     "tensor": Contract(inputs=(), outputs=(), options={}),
 }
@@ -120,7 +146,8 @@ def bytes_tensor(items: list[bytes]) -> NDArray[np.object_]:
 
 
 def check_options(task: str, options: Mapping[str, object]) -> None:
-    known = CONTRACTS[task].options
+    if (known := CONTRACTS[task].options) is None:
+        return
     for name, value in options.items():
         if name not in known:
             takes = ", ".join(sorted(known)) or "none"

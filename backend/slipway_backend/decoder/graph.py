@@ -27,6 +27,8 @@ class Operators(Protocol):
 
     def activate(self, x: Tensor, kind: Activation) -> Tensor: ...
 
+    def scale(self, x: Tensor, factor: float) -> Tensor: ...
+
     def tanh(self, x: Tensor) -> Tensor: ...
 
     def clamp(self, x: Tensor, bound: float) -> Tensor: ...
@@ -79,10 +81,10 @@ class Graph:
         architecture, ops = self._architecture, self._ops
         x = ops.embed("embedding", ids)
         if architecture.embedding_scale != 1:
-            x = x * architecture.embedding_scale
+            x = ops.scale(x, architecture.embedding_scale)
         logits = ops.linear("embedding" if architecture.is_tied else "head", self.states(x, wanted))
         cap = architecture.logit_cap
-        return ops.tanh(logits / cap) * cap if cap else logits
+        return ops.scale(ops.tanh(ops.scale(logits, 1 / cap)), cap) if cap else logits
 
     def states(self, x: Tensor, wanted: Tensor) -> Tensor:
         """The final, normalised states of the wanted tokens."""
@@ -168,6 +170,6 @@ class Graph:
         if routing.renormalises:
             shares = shares / ops.total(shares)
         mixed = ops.dispatch(
-            x, shares * routing.scale, lambda n, own: self._mlp(f"{index}.expert{n}", own)
+            x, ops.scale(shares, routing.scale), lambda n, own: self._mlp(f"{index}.expert{n}", own)
         )
         return mixed + self._mlp(f"{index}.shared", x) if routing.has_shared else mixed

@@ -15,7 +15,7 @@ from slipway_backend.decoder.step import BLOCK, Step
 
 
 class TorchDecoder:
-    """It computes on its weights' device and in their type. Its cache has so many blocks."""
+    """It computes on its embedding's device, and in its type. Its cache has so many blocks."""
 
     def __init__(
         self, architecture: Architecture, weights: Mapping[str, Tensor], blocks: int
@@ -25,7 +25,7 @@ class TorchDecoder:
         self._like = weights["embedding"]
         # Zeros, since a masked slot's NaN would still spoil a weighted sum.
         self._cache = [
-            self._like.new_zeros(*shape, size)
+            _zeros((*shape, size), self._like)
             for size in (attention.key_size, attention.value_size)
         ]
 
@@ -40,6 +40,13 @@ class TorchDecoder:
         ids, wanted = (torch.tensor(array, device=device) for array in (step.ids, step.wanted))
         logits: Tensor = Graph(self._architecture, operators, *turn).logits(ids, wanted)
         return logits.float().cpu().numpy()
+
+
+def _zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    if like.is_cuda:
+        return like.new_zeros(shape)
+    # numpy's take memory only as they are written.
+    return torch.from_numpy(np.zeros(shape, f"i{like.itemsize}")).view(like.dtype)
 
 
 class _Group(NamedTuple):
@@ -79,10 +86,11 @@ class _Operators:
         return self._weights[name][ids]
 
     def linear(self, name: str, x: Tensor) -> Tensor:
-        return functional.linear(x, self._weights[name], self._weights.get(f"{name}.bias"))
+        weights, bias = self._weights[name], self._weights.get(f"{name}.bias")
+        return functional.linear(x.to(weights), weights, None if bias is None else bias.to(weights))
 
     def linear_by_head(self, name: str, x: Tensor) -> Tensor:
-        return torch.einsum("thi,hoi->tho", x, self._weights[name])
+        return torch.einsum("thi,hoi->tho", x.float(), self._weights[name]).to(x.dtype)
 
     def rms_norm(self, name: str, x: Tensor, epsilon: float) -> Tensor:
         gains = self._weights[name].float()
@@ -90,6 +98,9 @@ class _Operators:
 
     def activate(self, x: Tensor, kind: Activation) -> Tensor:
         return functional.silu(x) if kind == "silu" else functional.gelu(x, approximate="tanh")
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
 
     def tanh(self, x: Tensor) -> Tensor:
         return x.tanh()

@@ -12,6 +12,8 @@ from slipway_backend.decoder.architecture import Rotary
 # The tokens that a block of the cache holds. OpenVINO's paged attention takes no other number.
 BLOCK = 32
 
+LOGITS = "logits"
+
 Indices = NDArray[np.int32]
 
 

@@ -16,8 +16,8 @@ class Facts(NamedTuple):
     # The packages that its library comes in; any one will do.
     distributions: tuple[str, ...]
     targets: tuple[str, ...]
-    # The kind of graph that a task must provide for it.
-    reads: str = "onnx"
+    # The kinds of graph, of which a task must provide one for it.
+    reads: tuple[str, ...] = ("onnx",)
     # Triton's own platform for it, and the file that this looks for.
     native: tuple[str, str] | None = None
 
@@ -29,14 +29,15 @@ ENGINES = {
         ("cpu", "gpu"),
         native=("onnxruntime_onnx", "model.onnx"),
     ),
-    "openvino": Facts(("openvino",), ("cpu",)),
-    "paddle": Facts(("paddlepaddle", "paddlepaddle-gpu"), ("cpu",), reads="paddle"),
-    "litert": Facts(("ai-edge-litert",), ("cpu",), reads="windows"),
+    "openvino": Facts(("openvino",), ("cpu",), reads=("onnx", "decoder")),
+    "paddle": Facts(("paddlepaddle", "paddlepaddle-gpu"), ("cpu",), reads=("paddle",)),
+    "litert": Facts(("ai-edge-litert",), ("cpu",), reads=("windows",)),
     "tensorrt": Facts(
         ("tensorrt", "tensorrt-cu13", "tensorrt-cu12"),
         ("gpu",),
         native=("tensorrt_plan", "model.plan"),
     ),
+    "torch": Facts(("torch",), ("cpu", "gpu"), reads=("decoder",)),
 }
 
 

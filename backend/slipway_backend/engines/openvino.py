@@ -13,6 +13,8 @@ from slipway.errors import InvalidRequest, SlipwayError
 from slipway.wire import Tensors
 from slipway_backend import cpu
 from slipway_backend.cores import Threads
+from slipway_backend.decoder import weights_file
+from slipway_backend.engines import Runner
 from slipway_backend.manifest import Precision
 
 # `import openvino` loads its model converter, which reports the import to an analytics service.
@@ -36,7 +38,9 @@ def precisions(gpu: int | None) -> list[Precision]:
     return [precision for precision in native if native[precision]]
 
 
-def load(graph: Path, precision: Precision, threads: Threads, gpu: int | None) -> "RequestRunner":
+def load(graph: Path, precision: Precision, threads: Threads, gpu: int | None) -> Runner:
+    if graph.suffix == weights_file.SUFFIX:
+        return _load_decoder(graph, precision, threads)
     model = _core.read_model(str(graph))
     if doubles := [port for port in model.inputs if port.element_type == openvino.Type.f64]:
         raise SlipwayError(f"OpenVINO would compute the FP64 {doubles[0].any_name!r} in fp32.")
@@ -47,19 +51,34 @@ def load(graph: Path, precision: Precision, threads: Threads, gpu: int | None) -
     for widening in filter(_is_widened_weight, model.get_ops()):
         # Unmarked, it would be folded into an fp32 copy, only to be rounded again.
         widening.get_rt_info()["decompression_0"] = ""
-    config = {
+    config = _config(hint, _ACTIVATION_GROUP if precision == "int8" else 0, threads)
+    # Taken now: a compiled port also has the names of the nodes that were folded into it.
+    inputs = [port.node.friendly_name for port in model.inputs]
+    return RequestRunner(_core.compile_model(model, "CPU", config), inputs, threads.streams)
+
+
+def _load_decoder(file: Path, precision: Precision, threads: Threads) -> Runner:
+    from slipway_backend.decoder import on_openvino, openvino_runner
+
+    weights = weights_file.read(file)
+    hint = "bf16" if precision in ("bf16", "int8") and _has_bf16() else "f32"
+    # By default the cache would be rounded to 8 bits.
+    config = {**_config(hint, 0, threads), "KV_CACHE_PRECISION": hint}
+    model = _core.compile_model(on_openvino.model(weights), "CPU", config)
+    return openvino_runner.DecoderRunner(model, weights, threads.streams)
+
+
+def _config(hint: str, activation_group: int, threads: Threads) -> dict[str, Any]:
+    return {
         # Left unset, OpenVINO would choose bf16 by itself.
         "INFERENCE_PRECISION_HINT": hint,
-        "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(_ACTIVATION_GROUP if precision == "int8" else 0),
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(activation_group),
         "NUM_STREAMS": threads.streams,
         "INFERENCE_NUM_THREADS": threads.streams * threads.per_stream,
         "ENABLE_HYPER_THREADING": True,
         # Every model's process would pin its threads to the same cores.
         "ENABLE_CPU_PINNING": False,
     }
-    # Taken now: a compiled port also has the names of the nodes that were folded into it.
-    inputs = [port.node.friendly_name for port in model.inputs]
-    return RequestRunner(_core.compile_model(model, "CPU", config), inputs, threads.streams)
 
 
 class RequestRunner:

@@ -15,6 +15,8 @@ from slipway_backend.manifest import Deployment
 
 # Whether the caller has stopped waiting.
 Cancelled = Callable[[], bool]
+# Sends a response ahead of a request's last.
+Emit = Callable[[wire.Tensors], None]
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,10 @@ class Resources:
 
 class Task(Protocol):
     def submit(self, request: wire.Request, cancelled: Cancelled) -> Future[wire.Tensors]:
-        """Queue a request without waiting for its answer. Called by one thread at a time."""
+        """Queue a request without waiting for its answer. Called by one thread at a time.
+
+        A task whose contract streams takes an `Emit` too.
+        """
 
     def close(self) -> None:
         """Answer what is queued, then stop."""
@@ -68,10 +73,14 @@ class Model:
             mapped_files.release(folder.resolve())  # the task has warmed its graphs up
 
     def submit(
-        self, request: wire.Request, cancelled: Cancelled = lambda: False
+        self,
+        request: wire.Request,
+        cancelled: Cancelled = lambda: False,
+        emit: Emit = lambda piece: None,
     ) -> Future[wire.Tensors]:
         wire.check_options(self._name, request.options)
-        return self._task.submit(request, cancelled)
+        more = [emit] * wire.CONTRACTS[self._name].streams
+        return self._task.submit(request, cancelled, *more)
 
     def close(self) -> None:
         self._task.close()

@@ -8,7 +8,7 @@ import sys
 import click
 
 from slipway.errors import SlipwayError
-from slipway_build.cli import building, calling, deciding, inferring, reading, serving
+from slipway_build.cli import building, calling, deciding, generating, inferring, reading, serving
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -23,6 +23,7 @@ for _command in (
     *calling.COMMANDS,
     deciding.decide,
     reading.ocr,
+    generating.generate,
     inferring.infer,
 ):
     slipway.add_command(_command)

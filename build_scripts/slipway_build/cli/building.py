@@ -44,7 +44,9 @@ def _by_role(_: click.Context, __: click.Parameter, flags: list[str]) -> dict[st
 @click.argument("source", required=False)
 @click.option("--name", help="The model's name.  [default: the last part of SOURCE, or the task]")
 @options.repo
-@click.option("--task", help="embed, rerank, classify, decide, ocr or tensor.  [default: detected]")
+@click.option(
+    "--task", help="embed, rerank, classify, decide, ocr, generate or tensor.  [default: detected]"
+)
 @click.option(
     "--part",
     "parts",
@@ -56,7 +58,7 @@ def _by_role(_: click.Context, __: click.Parameter, flags: list[str]) -> dict[st
 @click.option("--revision", help="A hub branch, tag or commit.  [default: the recipe's, else main]")
 @click.option("--target", help="cpu or gpu.  [default: cpu]")
 @click.option("--device", type=int, help="Which GPU, with --target gpu.  [default: 0]")
-@click.option("--engine", help="Try only onnxruntime, openvino, paddle, litert or tensorrt.")
+@click.option("--engine", help="Try only onnxruntime, openvino, paddle, litert, tensorrt or torch.")
 @click.option("--precision", help="Try only f32, f16, bf16 or int8.")
 @click.option("--layout", help="fused or split.  [default: split on a GPU, else fused]")
 @click.option(
@@ -70,6 +72,7 @@ def _by_role(_: click.Context, __: click.Parameter, flags: list[str]) -> dict[st
 @options.samples("Your own inputs, to calibrate, gate and time on.")
 @click.option("--tolerance", type=float, help="Replace the gate's limit. This is recorded.")
 @click.option("--max-tokens", type=int, help="Change the checkpoint's length limit.")
+@click.option("--cache-mb", type=int, help="For generate: the KV cache's size.  [default: 1024]")
 def build(
     source: str | None, name: str | None, repo: Path, samples: Path | None, **flags: Any
 ) -> None:

@@ -44,7 +44,7 @@ class Exporter:
         """Raises the reason if the choice can have none."""
         if choice.precision != "f32" and not self.recipe.samples:
             raise SlipwayError("without --samples only f32 is tried")
-        is_paddle = ENGINES[choice.engine].reads == "paddle"
+        is_paddle = "paddle" in ENGINES[choice.engine].reads
         plain = self._program if is_paddle else self._f32
         graph = self._int8 if choice.precision == "int8" else plain
         if self.recipe.is_split and choice.engine == "onnxruntime":

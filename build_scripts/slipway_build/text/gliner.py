@@ -49,7 +49,7 @@ class Gliner(Decider):
             self._library = gliner2.AutoExtractor.from_pretrained(
                 str(source.folder), attention_backend="standard"
             ).eval()
-        self._has_windows = bool(recipe.engine and ENGINES[recipe.engine].reads == "windows")
+        self._has_windows = bool(recipe.engine and ENGINES[recipe.engine].reads == ("windows",))
         super().__init__(source, recipe, self._library.encoder, self._library.processor.tokenizer)
         if self._has_windows:
             if self.max_tokens > max(windows.SIZES):

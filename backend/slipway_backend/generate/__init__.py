@@ -1,0 +1,1 @@
+"""From a prompt to its continuation: tokens, the cache, scheduling and sampling."""

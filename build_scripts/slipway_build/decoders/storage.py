@@ -1,0 +1,45 @@
+"""Writes a decoder's weights in one precision."""
+
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from slipway.errors import SlipwayError
+from slipway_backend.decoder.architecture import Architecture
+from slipway_backend.decoder.weights_file import ARCHITECTURE_KEY
+from slipway_backend.manifest import Precision
+
+GROUP = 32
+_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_LEVELS = 127
+
+
+def write(
+    file: Path,
+    architecture: Architecture,
+    weights: Iterable[tuple[str, Tensor]],
+    precision: Precision,
+) -> None:
+    tensors = {
+        key: tensor for name, own in weights for key, tensor in _stored(name, own, precision)
+    }
+    save_file(tensors, file, {ARCHITECTURE_KEY: architecture.model_dump_json()})
+
+
+def _stored(name: str, weights: Tensor, precision: Precision) -> Iterator[tuple[str, Tensor]]:
+    if not weights.isfinite().all():
+        raise SlipwayError(f"The checkpoint is corrupt: its weights for {name} are not finite.")
+    # Vectors are small, and a router's rounding would change which experts run.
+    if weights.ndim != 2 or name.endswith("router"):
+        yield name, weights.contiguous()
+    elif precision == "int8":
+        groups = weights.reshape(len(weights), -1, math.gcd(weights.shape[1], GROUP))
+        scales = (groups.abs().amax(-1, keepdim=True) / _LEVELS).clamp(min=1e-12)
+        yield name, (groups / scales).round_().to(torch.int8)
+        yield f"{name}.scales", scales
+    else:
+        yield name, weights.to(_TYPES[precision]).contiguous()
