@@ -69,7 +69,7 @@ def decode(response: Message) -> wire.Tensors:
 
 
 def decode_streamed(message: Message) -> wire.Tensors:
-    """An error in a stream is only words. Asked for a status too, Triton 2.51 crashes under load."""
+    """An error in a stream is only words. Asked for a status too, Triton 2.51 can crash."""
     if not (words := message.error_message):
         return decode(message.infer_response)
     if words.startswith(wire.INVALID) or _REFUSALS.search(words):
