@@ -24,7 +24,7 @@ def slipway(*arguments, check=True, command=SLIPWAY, **options):
         [*command, *map(str, arguments)], capture_output=True, encoding="utf-8", **options
     )
     assert "Traceback" not in done.stderr, done.stderr
-    assert (done.returncode == 0) == check, done.stdout + done.stderr
+    assert (done.returncode == 0) == check, f"exit {done.returncode}: {done.stdout}{done.stderr}"
     return done
 
 

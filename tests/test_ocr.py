@@ -62,6 +62,7 @@ FORMS = {
         f"EXIF {n} {k}": lambda n=n, k=k: with_exif(n, k)
         for n, k in ((3, "WEBP"), (6, "JPEG"), (8, "TIFF"), (6, "PNG"))
     },
+    "damaged EXIF": lambda: saved(page(), "JPEG", exif=b"Exif\0\0MM\0*\0\0\0\x08\0\x03\x01"),
     "progressive": lambda: saved(page(), "JPEG", progressive=True, quality=40),
     "with a preview": lambda: saved(
         page(), "MPO", save_all=True, append_images=[page(["Preview"])]

@@ -3,7 +3,6 @@
 import io
 import math
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -37,10 +36,6 @@ _pdfium = threading.Lock()
 
 # Ours is the limit, and its message gives the size.
 Image.MAX_IMAGE_PIXELS = None
-# Pillow only warns of a TIFF that is cut between its pages, and gives those before the cut.
-warnings.filterwarnings(
-    "error", "Corrupt EXIF data|Truncated File Read", module="PIL.TiffImagePlugin"
-)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from slipway.errors import SlipwayError
 
 # Two candidates are loaded at once. The rest is libraries and reference answers.
-_COPIES, _BESIDES = 2, 2e9
+_COPIES, _BESIDES = 2, 4e9
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
