@@ -59,6 +59,9 @@ class Operators(Protocol):
     def rows(self, x: Tensor, indices: Tensor) -> Tensor:
         """Along axis 0."""
 
+    def rotate(self, x: Tensor) -> Tensor:
+        """[tokens, heads, size], by each token's position. See `Rotary`."""
+
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Store the keys and values, and let each token attend to its own sequence so far.
 
@@ -72,10 +75,8 @@ class Operators(Protocol):
 
 
 class Graph:
-    def __init__(
-        self, architecture: Architecture, operators: Operators, cosines: Tensor, sines: Tensor
-    ) -> None:
-        self._architecture, self._ops, self._turn = architecture, operators, (cosines, sines)
+    def __init__(self, architecture: Architecture, operators: Operators) -> None:
+        self._architecture, self._ops = architecture, operators
 
     def logits(self, ids: Tensor, wanted: Tensor) -> Tensor:
         architecture, ops = self._architecture, self._ops
@@ -125,7 +126,7 @@ class Graph:
                 part = self._norm(f"{index}.{kind}_norm", part)
             if attention.clip:
                 part = ops.clamp(part, attention.clip)
-            parts[place] = part if kind == "v" else self._rotated(part, attention.key_size)
+            parts[place] = part if kind == "v" else self._rotated(part)
         return ops.unfold(ops.attend(index, *parts))
 
     def _latent_attention(self, index: int, projected: Tensor, latent: Latent) -> Tensor:
@@ -138,20 +139,20 @@ class Graph:
         queries = ops.fold(queries, self._architecture.attention.heads)
         plain, turned = ops.split(queries, [latent.plain_size, turning])
         queries = ops.join(
-            [ops.linear_by_head(f"{index}.k_up", plain), self._rotated(turned, turning)]
+            [ops.linear_by_head(f"{index}.k_up", plain), ops.rotate(turned)]
         )
         shared = ops.fold(ops.rms_norm(f"{index}.kv_norm", shared, latent.epsilon), 1)
-        key = ops.join([shared, self._rotated(ops.fold(key, 1), turning)])
+        key = ops.join([shared, ops.rotate(ops.fold(key, 1))])
         return ops.unfold(
             ops.linear_by_head(f"{index}.v_up", ops.attend(index, queries, key, shared))
         )
 
-    def _rotated(self, x: Tensor, size: int) -> Tensor:
-        (cosines, sines), half = self._turn, self._architecture.rotary.width // 2
-        first, second, *rest = self._ops.split(x, [half, half, *[-1] * (size > 2 * half)])
-        return self._ops.join(
-            [first * cosines - second * sines, second * cosines + first * sines, *rest]
-        )
+    def _rotated(self, x: Tensor) -> Tensor:
+        ops, turning = self._ops, self._architecture.rotary.width
+        if turning == self._architecture.attention.key_size:
+            return ops.rotate(x)
+        turned, plain = ops.split(x, [turning, -1])
+        return ops.join([ops.rotate(turned), plain])
 
     def _mlp(self, name: str, x: Tensor) -> Tensor:
         gate, up = self._ops.halves(self._ops.linear(f"{name}.gate_up", x))

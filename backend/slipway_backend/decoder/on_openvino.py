@@ -41,7 +41,7 @@ def model(weights: Weights) -> openvino.Model:
         )
     )
     operators = _Operators(weights, step, longest := opset.parameter([], np.int32))
-    logits = Graph(architecture, operators, step.cosines, step.sines).logits(step.ids, step.wanted)
+    logits = Graph(architecture, operators).logits(step.ids, step.wanted)
     return openvino.Model([logits], [*step, longest, *operators.caches])
 
 
@@ -56,6 +56,11 @@ class _Operators:
         self._architecture, self._arrays = weights
         self._step, self._longest = step, longest
         self.caches: list[Tensor] = []
+        self._unused = [opset.constant(array) for array in _UNUSED]
+        self._cosines, self._sines = (
+            _reshaped(self.join([table, table]), 1, 1, 2 * _width(table))
+            for table in (step.cosines, step.sines)
+        )
 
     def _matrix(self, name: str, pick: Callable[[Tensor], Tensor] = lambda whole: whole) -> Tensor:
         """In fp32, by steps that OpenVINO knows to do inside the product."""
@@ -63,11 +68,12 @@ class _Operators:
         matrix = pick(_constant(array))
         if array.dtype != np.float32:
             matrix = opset.convert(matrix, np.float32)
-            # Unmarked, it would be folded into an fp32 copy.
-            matrix.get_rt_info()["decompression_0"] = ""
         if array.dtype == np.int8:
             scaled = matrix * pick(_constant(self._arrays[f"{name}.scales"]))
-            matrix = opset.reshape(scaled, [0, array[0].size], True)
+            matrix = opset.reshape(scaled, [-1, array[0].size], False)
+        elif array.dtype != np.float32:
+            # Unmarked, it would be folded into an fp32 copy.
+            matrix.get_rt_info()["decompression_0"] = ""
         return matrix
 
     def embed(self, name: str, ids: Tensor) -> Tensor:
@@ -117,9 +123,8 @@ class _Operators:
         )
 
     def split(self, x: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
-        # An output has no arithmetic of its own, and a conversion to its own type is dropped.
         outputs = opset.variadic_split(x, np.int64(-1), np.array(sizes)).outputs()
-        return [opset.convert(output, np.float32) for output in outputs]
+        return list(map(_node, outputs))
 
     def halves(self, x: Tensor) -> Sequence[Tensor]:
         return self.split(x, [_width(x) // 2] * 2)
@@ -128,13 +133,21 @@ class _Operators:
         return opset.concat(list(parts), -1)
 
     def fold(self, x: Tensor, groups: int) -> Tensor:
-        return opset.reshape(x, [0, groups, _width(x) // groups], True)
+        return _reshaped(x, groups, _width(x) // groups)
 
     def unfold(self, x: Tensor) -> Tensor:
-        return opset.reshape(x, [0, _width(x, 1) * _width(x)], True)
+        return _reshaped(x, _width(x, 1) * _width(x))
 
     def rows(self, x: Tensor, indices: Tensor) -> Tensor:
         return opset.gather(x, indices, np.int32(0))
+
+    def rotate(self, x: Tensor) -> Tensor:
+        """In the form that OpenVINO makes one node of."""
+        heads, size = _width(x, 1), _width(x)
+        x = _reshaped(x, heads, 1, size)
+        first, second = opset.variadic_split(x, np.int64(3), np.array([size // 2] * 2)).outputs()
+        across = self.join([opset.multiply(second, np.float32(-1)), first])
+        return _reshaped(x * self._cosines + across * self._sines, heads, size)
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         attention, step = self._architecture.attention, self._step
@@ -144,14 +157,14 @@ class _Operators:
             *map(self.unfold, (queries, keys, values)),
             *self.caches[-2:],
             *(step.past, step.starts, step.blocks, step.block_starts),
-            *(np.float32(attention.scale), window, _NO_FLOATS, self._longest, *_UNUSED),
+            *(np.float32(attention.scale), window, _NO_FLOATS, self._longest, *self._unused),
         )
         nodes = (x if isinstance(x, openvino.Node) else opset.constant(x) for x in given)
         paged = _PagedAttentionExtension([node.output(0) for node in nodes])
         for kind, size in (("k", attention.key_size), ("v", attention.value_size)):
             paged.get_rt_info()[f"num_{kind}_heads"] = attention.kv_heads
             paged.get_rt_info()[f"{kind}_head_size"] = size
-        return opset.reshape(paged.output(0), [0, attention.heads, attention.value_size], True)
+        return _reshaped(_node(paged.output(0)), attention.heads, attention.value_size)
 
     def dispatch(
         self, x: Tensor, shares: Tensor, expert: Callable[[int, Tensor], Tensor]
@@ -163,6 +176,20 @@ class _Operators:
         zeros = opset.broadcast(np.float32(0), opset.shape_of(x))
         targets = opset.unsqueeze(opset.concat(places, 0), np.int32(1))
         return opset.scatter_nd_update(zeros, targets, opset.concat(outputs, 0), "sum")
+
+
+def _node(output: openvino.Output) -> Tensor:
+    """An output has no arithmetic of its own, and a conversion to its own type is dropped."""
+    return opset.convert(output, np.float32)
+
+
+def _reshaped(x: Tensor, *sizes: int) -> Tensor:
+    """As [tokens, *sizes]. Every node costs each step some microseconds, so none is wasted."""
+    while x.get_type_name() == "Reshape":
+        x = x.input_value(0).node
+    if list(x.get_output_partial_shape(0))[1:] == list(sizes):
+        return x
+    return opset.reshape(x, [0, *sizes], True)
 
 
 def _width(x: Tensor, axis: int = -1) -> int:

@@ -35,10 +35,10 @@ class TorchDecoder:
         groups = [
             _Group(*(torch.tensor(a, device=device) for a in group)) for group in _groups(step)
         ]
-        operators = _Operators(self._architecture, self._weights, self._cache, groups)
-        turn = (torch.tensor(table).to(self._like) for table in (step.cosines, step.sines))
+        turn = [torch.tensor(table).to(self._like) for table in (step.cosines, step.sines)]
+        operators = _Operators(self._architecture, self._weights, self._cache, groups, turn)
         ids, wanted = (torch.tensor(array, device=device) for array in (step.ids, step.wanted))
-        logits: Tensor = Graph(self._architecture, operators, *turn).logits(ids, wanted)
+        logits: Tensor = Graph(self._architecture, operators).logits(ids, wanted)
         return logits.float().cpu().numpy()
 
 
@@ -78,9 +78,10 @@ class _Operators:
         weights: Mapping[str, Tensor],
         cache: Sequence[Tensor],
         groups: Sequence[_Group],
+        turn: Sequence[Tensor],
     ) -> None:
         self._architecture, self._weights = architecture, weights
-        self._cache, self._groups = cache, groups
+        self._cache, self._groups, self._turn = cache, groups, turn
 
     def embed(self, name: str, ids: Tensor) -> Tensor:
         return self._weights[name][ids]
@@ -138,6 +139,10 @@ class _Operators:
 
     def rows(self, x: Tensor, indices: Tensor) -> Tensor:
         return x[indices]
+
+    def rotate(self, x: Tensor) -> Tensor:
+        (cosines, sines), (first, second) = self._turn, self.halves(x)
+        return self.join([first * cosines - second * sines, second * cosines + first * sines])
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         attention, window = self._architecture.attention, self._architecture.layers[layer].window

@@ -16,6 +16,8 @@ from slipway_backend.decoder.architecture import Architecture
 
 SUFFIX = ".safetensors"
 ARCHITECTURE_KEY = "architecture"
+# So many int8 weights share a scale.
+GROUP = 32
 # numpy has no bf16, so such a matrix comes as its bits.
 BF16_BITS = np.dtype(np.uint16)
 _DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": BF16_BITS, "I8": np.int8}

@@ -61,9 +61,10 @@ def _load_decoder(file: Path, precision: Precision, threads: Threads) -> Runner:
     from slipway_backend.decoder import on_openvino, openvino_runner
 
     weights = weights_file.read(file)
-    hint = "bf16" if precision in ("bf16", "int8") and _has_bf16() else "f32"
+    hint = "bf16" if precision == "bf16" and _has_bf16() else "f32"
+    config = _config(hint, weights_file.GROUP if precision == "int8" else 0, threads)
     # By default the cache would be rounded to 8 bits.
-    config = {**_config(hint, 0, threads), "KV_CACHE_PRECISION": hint}
+    config["KV_CACHE_PRECISION"] = "f16" if precision == "int8" else hint
     model = _core.compile_model(on_openvino.model(weights), "CPU", config)
     return openvino_runner.DecoderRunner(model, weights, threads.streams)
 

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from slipway.errors import SlipwayError
 from slipway_backend.decoder.architecture import Architecture
-from slipway_backend.decoder.weights_file import ARCHITECTURE_KEY
+from slipway_backend.decoder.weights_file import ARCHITECTURE_KEY, GROUP
 from slipway_backend.manifest import Precision
 
-GROUP = 32
 _TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _LEVELS = 127
 
