@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from contextlib import closing
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from slipway import SlipwayError
 from slipway_backend.cores import Threads
 from slipway_backend.decoder.step import BLOCK
 from slipway_backend.generate.blocks import Blocks, keys_of
+from slipway_backend.generate.guesses import Guesser
 from slipway_backend.generate.sampler import Sampler
 from slipway_backend.generate.scheduler import Scheduler, Sequence
 from slipway_backend.generate.transcript import Transcript
@@ -26,7 +28,7 @@ class Greedy:
     def __init__(self, count):
         self.count, self.ids = count, []
 
-    def take(self, logits, is_at_end):
+    def take(self, logits):
         self.ids.append(int(logits[-1].argmax()))
         return self.ids[-1] if len(self.ids) < self.count else None
 
@@ -82,6 +84,43 @@ def test_a_crowd_in_a_small_cache_each_gets_its_own_continuation(start, kind, en
     for (prompt, count), answer in zip(asked, answers, strict=True):
         assert answer.result(0) == decoders.continuation(model, prompt, count)
     assert max(map(sum, runner.steps)) == 24 and max(map(len, runner.steps)) > 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "engine"), [("mistral", "openvino"), ("phi3", "openvino"), ("llama", "torch")]
+)
+@pytest.mark.parametrize("share_right", [0.6, 1])
+def test_guesses_save_steps_and_change_no_token(start, kind, engine, share_right):
+    (model, runner, opened), rng = start(kind, 12, engine), random.Random(0)
+    prompts = [rng.choices(range(VOCABULARY), k=length) for length in (3, SWITCH - 9, BLOCK - 2)]
+    wanted = [decoders.continuation(model, prompt, 40) for prompt in prompts]
+
+    class Informed(Guesser):
+        def __init__(self, reply):
+            self.rest = [token if rng.random() < share_right else 1 for token in reply]
+
+        def add(self, token):
+            del self.rest[0]
+
+        def guesses(self):
+            return ((0.9 ** (1 + ahead), token) for ahead, token in enumerate(self.rest))
+
+    with opened as scheduler:
+        sequences = [
+            Sequence([*p], len(p) + 40, Greedy(40), bool, len(p) - 1, guesser=Informed(reply))
+            for p, reply in zip(prompts, wanted, strict=True)
+        ]
+        list(map(scheduler.add, sequences))
+    assert [sequence.answer.result(0) for sequence in sequences] == wanted
+    assert len(runner.steps) < 36 and max(map(sum, runner.steps)) <= 24
+
+
+def test_a_guess_is_what_followed_the_longest_match():
+    guesser = Guesser([1, 2, 3, 4, 0xD800, 9, 3, 5, 1, 2])
+    guesser.add(3)
+    chances, tokens = zip(*islice(guesser.guesses(), 3), strict=True)
+    assert tokens == (4, 0xD800, 9) and 1 > chances[0] > chances[1] > chances[2] > 0
+    assert next(Guesser([1, 2]).guesses())[0] == 0
 
 
 def test_a_known_beginning_is_not_computed_again(start):

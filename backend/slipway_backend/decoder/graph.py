@@ -138,9 +138,7 @@ class Graph:
             queries = ops.linear(f"{index}.q_up", queries)
         queries = ops.fold(queries, self._architecture.attention.heads)
         plain, turned = ops.split(queries, [latent.plain_size, turning])
-        queries = ops.join(
-            [ops.linear_by_head(f"{index}.k_up", plain), ops.rotate(turned)]
-        )
+        queries = ops.join([ops.linear_by_head(f"{index}.k_up", plain), ops.rotate(turned)])
         shared = ops.fold(ops.rms_norm(f"{index}.kv_norm", shared, latent.epsilon), 1)
         key = ops.join([shared, ops.rotate(ops.fold(key, 1))])
         return ops.unfold(

@@ -9,7 +9,6 @@ from slipway_backend.decoder.step import BLOCK
 
 class Blocks:
     def __init__(self, count: int) -> None:
-        self.count = count
         self._users = [0] * count
         # With no content worth keeping. The last to return goes out first, so few take memory.
         self._blank = list(reversed(range(count)))

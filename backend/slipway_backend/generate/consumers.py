@@ -23,7 +23,7 @@ class Writer:
     ids: list[int] = field(default_factory=list)
     reason: str = "length"
 
-    def take(self, logits: Floats, is_at_end: bool) -> int | None:
+    def take(self, logits: Floats) -> int | None:
         self.ids.append(token := self.sampler.choose(logits[-1]))
         if token not in self.end_tokens and (piece := self.transcript.add(token)):
             self.unsent.append(piece)
@@ -53,7 +53,7 @@ class Scorer:
     def __init__(self, positions: int, vocabulary: int) -> None:
         self._logprobs, self._filled = np.empty((positions, vocabulary), np.float32), 0
 
-    def take(self, logits: Floats, is_at_end: bool) -> None:
+    def take(self, logits: Floats) -> None:
         for row in logits:
             shifted = row - row.max()
             self._logprobs[self._filled] = shifted - np.log(np.exp(shifted).sum())

@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
 from slipway.errors import SlipwayError
 from slipway.wire import Floats
 from slipway_backend.cores import Threads
 from slipway_backend.decoder.runner import DecoderRunner
 from slipway_backend.decoder.step import BLOCK, LOGITS, Chunk, Step
 from slipway_backend.generate.blocks import Blocks, keys_of
+from slipway_backend.generate.guesses import Guesser, Planner
 from slipway_backend.streams import Streams
 
 MOST_RUNNING = 64
@@ -26,7 +25,7 @@ _WATCH_SECONDS = 0.05
 class Consumer(Protocol):
     """What becomes of a sequence's logits."""
 
-    def take(self, logits: Floats, is_at_end: bool) -> int | None:
+    def take(self, logits: Floats) -> int | None:
         """Of some more positions. At the sequence's end, the next token, or None to finish."""
 
     def result(self) -> Any: ...
@@ -43,6 +42,7 @@ class Sequence:
     first_wanted: int
     # Whether those are computed one at a time, as in generation.
     is_stepwise: bool = False
+    guesser: Guesser | None = None
     answer: Future[Any] = field(default_factory=Future)
     blocks: list[int] = field(default_factory=list)
     # Of its full blocks. None if it neither uses nor offers shared ones.
@@ -58,6 +58,8 @@ class Sequence:
 class _Work(NamedTuple):
     sequences: list[Sequence]
     chunks: list[Chunk]
+    # For each chunk, tokens that may follow it.
+    guesses: list[list[int]]
 
 
 class Scheduler(Streams[_Work]):
@@ -75,6 +77,7 @@ class Scheduler(Streams[_Work]):
         self._blocks, self._step_tokens = Blocks(blocks), step_tokens
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
+        self._planner = Planner()
         self._watcher, self._watched_at = ThreadPoolExecutor(1), 0.0
         super().__init__(core_locks, threads)
 
@@ -114,44 +117,68 @@ class Scheduler(Streams[_Work]):
         share = -(-len(self._running) // len(self._streams))
         # Stable, so prompts go in the order in which they came.
         free.sort(key=lambda sequence: sequence.computed < sequence.first_wanted)
-        work, room = _Work([], []), self._step_tokens
+        sequences, chunks, room = [], [], self._step_tokens
         for sequence in free[:share]:
             if room:
                 sequence.is_busy = True
-                work.sequences.append(sequence)
-                work.chunks.append(_next_chunk(sequence, room))
-                room -= len(work.chunks[-1].ids)
-        return work
+                sequences.append(sequence)
+                chunks.append(_next_chunk(sequence, room))
+                room -= len(chunks[-1].ids)
+        guessers = {
+            s: (s.guesser, min(s.capacity - len(s.ids) - 1, room // len(sequences)))
+            for s in sequences
+            if s.guesser and s.computed == len(s.ids) - 1
+        }
+        planned = dict(zip(guessers, self._planner.plan([*guessers.values()]), strict=True))
+        return _Work(sequences, chunks, [planned.get(sequence, []) for sequence in sequences])
 
     def _compute(self, work: _Work) -> None:
+        # Each guess goes as a sequence of its own on the same blocks, since engines attend faster
+        # for single tokens. They store a step's keys before they read any.
+        chunks = [
+            chunk._replace(ids=ids, past=chunk.past + ahead)
+            for chunk, guesses in zip(work.chunks, work.guesses, strict=True)
+            for ahead, ids in enumerate([chunk.ids, *([token] for token in guesses)])
+        ]
         try:
-            logits = self._runner.run(Step.of(work.chunks, self._rotary)._asdict())[LOGITS]
+            logits = self._runner.run(Step.of(chunks, self._rotary)._asdict())[LOGITS]
         except Exception as error:
             for sequence in work.sequences:
                 sequence.outcome = error
             return
-        ends = np.cumsum([chunk.wanted for chunk in work.chunks])
-        for sequence, chunk, end in zip(*work, ends, strict=True):
+        for sequence, chunk, guesses in zip(*work, strict=True):
+            own, logits = (
+                logits[: chunk.wanted + len(guesses)],
+                logits[chunk.wanted + len(guesses) :],
+            )
             try:
-                self._advance(sequence, chunk, logits[end - chunk.wanted : end])
+                token = self._advance(sequence, len(chunk.ids), own[: chunk.wanted])
+                for guess, row in zip(guesses, own[chunk.wanted :], strict=True):
+                    if token != guess:
+                        break
+                    token = self._advance(sequence, 1, row[None])
             except Exception as error:
                 sequence.outcome = error
 
-    def _advance(self, sequence: Sequence, chunk: Chunk, logits: Floats) -> None:
-        sequence.computed += len(chunk.ids)
-        is_at_end = sequence.computed == len(sequence.ids)
-        token = sequence.consumer.take(logits, is_at_end) if chunk.wanted else None
+    def _advance(self, sequence: Sequence, count: int, logits: Floats) -> int | None:
+        """Returns the new token, if there is one and the cache holds all before it."""
+        sequence.computed += count
+        token = sequence.consumer.take(logits) if len(logits) else None
         if token is None:
-            sequence.outcome = is_at_end
-            return
+            sequence.outcome = sequence.computed == len(sequence.ids)
+            return None
         sequence.first_wanted = len(sequence.ids)
         sequence.ids.append(token)
+        if sequence.guesser:
+            sequence.guesser.add(token)
         if self._rotary.is_long(len(sequence.ids)) != sequence.is_long:
             sequence.is_long, sequence.computed = True, 0
+            return None
+        return token
 
     def _finish(self, work: _Work) -> None:
         with self._changed:
-            for sequence, chunk in zip(*work, strict=True):
+            for sequence, chunk, _ in zip(*work, strict=True):
                 sequence.is_busy = False
                 self._publish(sequence, chunk.past)
             everyone = [*self._running, *self._waiting]

@@ -10,6 +10,7 @@ from slipway.wire import Request, Tensors
 from slipway_backend.decoder.runner import DecoderRunner
 from slipway_backend.decoder.step import BLOCK, Chunk, Step
 from slipway_backend.generate.consumers import Scorer, Writer
+from slipway_backend.generate.guesses import Guesser
 from slipway_backend.generate.prompts import Prompts
 from slipway_backend.generate.sampler import Sampler
 from slipway_backend.generate.scheduler import Scheduler, Sequence
@@ -46,6 +47,8 @@ class Generate:
             resources.folder / TOKENIZER, settings.chat_template, settings.token_names
         )
         self._vocabulary = runner.architecture.vocabulary
+        # With experts, a guess would read weights of its own.
+        self._guesses = not any(layer.routing for layer in runner.architecture.layers)
         self._lock, self._logprob_values = threading.Lock(), 0
         if not (blocks := (settings.cache_mb << 20) // runner.block_bytes):
             raise SlipwayError(
@@ -79,6 +82,7 @@ class Generate:
             if text and not given.get("stream") and not given.get("exclude_input_in_output"):
                 writer.unsent.append(text)
             sequence = Sequence(ids, len(ids) + writer.max_tokens, writer, cancelled, len(ids) - 1)
+            sequence.guesser = Guesser(ids) if self._guesses else None
         self._scheduler.add(sequence)
         return sequence.answer
 
