@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := benchmarks/.work/peers
+GENERATORS := benchmarks/.work/generators
 PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test check test-gpu bench bench-tensor bench-decide bench-ocr clean
+.PHONY: setup demo test check test-gpu bench bench-tensor bench-decide bench-ocr bench-generate clean
 
 setup: .venv/installed
 
@@ -39,6 +40,9 @@ bench-decide: setup $(PEERS)/installed
 bench-ocr: setup $(PEERS)/installed
 	$(BIN)/python benchmarks/ocr.py --peer-python $(PEERS)/bin/python $(ARGS)
 
+bench-generate: setup $(GENERATORS)/installed
+	$(BIN)/python benchmarks/generate.py --peer-python $(GENERATORS)/bin/python $(ARGS)
+
 clean:
 	rm -rf .venv benchmarks/.work
 
@@ -52,4 +56,11 @@ clean:
 $(PEERS)/installed: constraints.txt
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/python $(PIP_INSTALL) sentence-transformers onnxscript onnxruntime openvino scikit-image gliner2 rapidocr
+	@touch $@
+
+# Apart from the other peers, since openvino-genai needs its own release of OpenVINO.
+$(GENERATORS)/installed:
+	$(PYTHON) -m venv $(GENERATORS)
+	$(GENERATORS)/bin/python -m pip install --quiet "$$(grep '^torch==' constraints.txt)" openvino-genai optimum-intel nncf gguf
+	CMAKE_BUILD_PARALLEL_LEVEL=2 CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF' $(GENERATORS)/bin/python -m pip install --quiet --no-binary llama-cpp-python llama-cpp-python
 	@touch $@

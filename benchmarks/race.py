@@ -32,6 +32,8 @@ class Course:
     errors: Callable[[list, np.ndarray], np.ndarray]
     unit: str
     metric: str
+    # The units in a round's inputs.
+    size: Callable[[list], float] = len
 
 
 class Peer(subprocess.Popen):
@@ -116,7 +118,7 @@ def race(contestants: Mapping[str, Contestant], course: Course, rounds: int) -> 
             answers, seconds = contestants[name](items)
             errors[name] = np.max([errors[name], *course.errors(items, answers)])
             if seed >= _WARM_ROUNDS:
-                rates[name].append(len(items) / seconds)
+                rates[name].append(course.size(items) / seconds)
     header = f"| | {course.unit} a second | Slipway's ratio | Worst {course.metric} |"
     lines, ours = [header, "|---|---|---|---|"], next(iter(rates.values()))
     for name, own in rates.items():
