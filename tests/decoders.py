@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from slipway_backend import engines
 from slipway_backend.cores import Threads
+from slipway_backend.networks.weights_file import Weights
 from slipway_build.decoders import delegates, storage, weights
 
 VOCABULARY, WINDOW, SWITCH = 97, 12, 40
@@ -176,12 +177,12 @@ def continuation(model, ids, count):
 
 
 def runner(folder, engine, precision, threads=None, blocks=8):
-    blueprint, file = (
-        delegates.read(config_of(folder)),
-        folder / f"{engine}.{precision}.safetensors",
-    )
-    converted = weights.convert([folder / "model.safetensors"], blueprint)
-    storage.write(file, blueprint.architecture, converted, precision)
-    loaded = engines.get(engine).load(file, precision, threads or Threads.fit(streams=1), None)
+    blueprint = delegates.read(config_of(folder))
+    file = folder / f"{engine}.{precision}.safetensors"
+    storage.write(file, weights.convert([folder / "model.safetensors"], blueprint), precision)
+    threads = threads or Threads.fit(streams=1)
+    compiler = engines.get(engine).Compiler(Weights(file), precision, threads, None)
+    loaded = compiler.decoder(blueprint.architecture)
+    loaded.compiler = compiler
     loaded.reserve(blocks)
     return loaded

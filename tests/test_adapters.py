@@ -6,12 +6,14 @@ import random
 import subprocess
 import sys
 from dataclasses import fields, replace
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import decoders
 from decoders import KINDS, SWITCH, VOCABULARY, config_of
@@ -19,6 +21,7 @@ from slipway import SlipwayError
 from slipway_backend.decoder import on_torch
 from slipway_backend.decoder.architecture import Architecture
 from slipway_backend.decoder.step import BLOCK, Chunk, Step
+from slipway_backend.networks import replays
 from slipway_build.decoders import Adapter, Features, delegates, registry, weights
 
 LONG = 2 * BLOCK + 11
@@ -44,13 +47,15 @@ def load(folder, config=None, adapter=None):
     converted = dict(weights.convert([folder / "model.safetensors"], blueprint))
     # As a built model would store it.
     architecture = Architecture.model_validate_json(blueprint.architecture.model_dump_json())
-    return on_torch.TorchDecoder(architecture, converted, BLOCKS), architecture.rotary
+    runner = on_torch.DecoderRunner(architecture, converted, torch.float32)
+    runner.reserve(BLOCKS)
+    return lambda step: runner.run(step._asdict())["logits"], architecture.rotary
 
 
 def error_of(loaded, model, length=LONG):
     (decoder, rotary), ids = loaded, tokens(length)
     chunk = Chunk(ids, 0, range(BLOCKS), length, rotary.is_long(length))
-    return np.abs(decoder.logits(Step.of([chunk], rotary)) - decoders.logits(model, ids)).max()
+    return np.abs(decoder(Step.of([chunk], rotary)) - decoders.logits(model, ids)).max()
 
 
 def test_every_adapter_has_a_checkpoint():
@@ -78,7 +83,7 @@ def test_sequences_share_steps_in_chunks_of_any_size_and_scattered_blocks(saved,
             chunks.append(
                 Chunk(ids, len(found[n]), free[n::4], len(ids), rotary.is_long(len(sequences[n])))
             )
-        rows = iter(decoder.logits(Step.of(chunks, rotary)))
+        rows = iter(decoder(Step.of(chunks, rotary)))
         for n, chunk in zip(open_ones, chunks, strict=True):
             found[n] += [next(rows) for _ in chunk.ids]
     for ids, rows in zip(sequences, found, strict=True):
@@ -93,11 +98,40 @@ def test_openvino_agrees_in_chunks_and_a_token_at_a_time(saved, kind):
 
 
 @pytest.mark.parametrize("kind", ["llama, biased", "deepseek_v2_lite"])
-@pytest.mark.parametrize("choice", ["openvino f16", "openvino bf16", "openvino int8", "torch bf16"])
+@pytest.mark.parametrize(
+    "choice",
+    [f"{e} {p}" for e in ("openvino", "torch") for p in ("f16", "bf16", "int8")],
+)
 def test_lower_precisions_are_near(saved, kind, choice):
     (folder, model), ids = saved(kind), tokens(LONG)
     found = stepped(decoders.runner(folder, *choice.split()), ids)
     assert 1e-5 < np.median(np.abs(found - decoders.logits(model, ids))) < 0.1
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "phi3"])
+def test_recorded_steps_serve_any_tokens_of_their_padded_shape(saved, kind, monkeypatch):
+    """A trace stands in for a CUDA graph: it too fixes all that Python decided."""
+    recorded = []
+
+    def record(function, inputs):
+        recorded.append(make_fx(lambda *given: function(*given))(*inputs))
+        return partial(recorded[-1], *inputs)
+
+    monkeypatch.setattr(replays, "_recorder", lambda device: record)
+    folder, model = saved(kind)
+    decoder, rotary = load(folder)
+    sequences, found = [tokens(length) for length in (LONG, 40, 30, 9)], [[], [], [], []]
+    for past in range(LONG):
+        chunks = [
+            Chunk(ids[past : past + 1], past, range(n, BLOCKS, 4), 1, rotary.is_long(len(ids)))
+            for n, ids in enumerate(sequences)
+            if past < len(ids)
+        ]
+        for rows, row in zip(found, decoder(Step.of(chunks, rotary)), strict=False):
+            rows.append(row)
+    for ids, rows in zip(sequences, found, strict=True):
+        np.testing.assert_allclose(rows, decoders.logits(model, ids), atol=2e-4)
+    assert len(recorded) == 3
 
 
 def stepped(runner, ids):
@@ -111,11 +145,11 @@ def stepped(runner, ids):
 def test_only_the_wanted_tokens_get_logits(saved):
     folder, model = saved("olmoe")
     (decoder, rotary), ids = load(folder), tokens(9)
-    assert decoder.logits(Step.of([Chunk(ids[:4], 0, [0], wanted=0)], rotary)).shape == (
+    assert decoder(Step.of([Chunk(ids[:4], 0, [0], wanted=0)], rotary)).shape == (
         0,
         VOCABULARY,
     )
-    found = decoder.logits(
+    found = decoder(
         Step.of([Chunk([5], 0, [1], wanted=0), Chunk(ids[4:], 4, [0], wanted=2)], rotary)
     )
     np.testing.assert_allclose(found, decoders.logits(model, ids)[-2:], atol=2e-4)

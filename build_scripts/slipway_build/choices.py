@@ -63,8 +63,8 @@ def _obstacle(engine: str, recipe: Recipe, graph_kinds: set[str]) -> str | None:
 
 
 def _precisions(engine: str, recipe: Recipe, graph_kinds: set[str]) -> list[Precision]:
-    # There a decoder's precision is its weights', which are widened as they are read.
-    if engine == "openvino" and "decoder" in graph_kinds:
+    # A decoder's precision is its weights'. PyTorch widens some too slowly to be worth a try.
+    if "decoder" in graph_kinds and (engine == "openvino" or recipe.precision):
         return ["f32", "f16", "bf16", "int8"]
     # A native model cannot fall back to fp32 when it is moved to a CPU that lacks its precision.
     if recipe.is_split and recipe.gpu is None and not recipe.precision:

@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 
 from slipway.wire import Floats
 from slipway_backend.manifest import Record
-
-Activation = Literal["silu", "gelu_tanh"]
+from slipway_backend.networks.operators import Activation
 
 
 class Rotary(Record):
@@ -84,6 +83,7 @@ class Layer(Record):
 
 class Architecture(Record):
     width: int
+    # 0 if its caller embeds the tokens and reads the final states.
     vocabulary: int
     max_positions: int
     layers: tuple[Layer, ...]

@@ -1,64 +1,17 @@
 """The decoder's mathematics. An engine supplies the operators, and runs them or makes a graph.
 
-Weights go by name: `embedding`, `head`, `norm`, and `LAYER.NAME` for those below. A linear layer's
-is [out, in], and it has a bias if there is a `NAME.bias`.
+Weights go by name: `embedding`, `head`, `norm`, and `LAYER.NAME` for those below.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
-from slipway_backend.decoder.architecture import Activation, Architecture, Latent, Routing
+from slipway_backend.decoder.architecture import Architecture, Latent, Routing
+from slipway_backend.networks import operators
+from slipway_backend.networks.operators import Tensor
 
-# An engine's own, with + - * and / defined. Axis 0 counts tokens.
-Tensor = Any
 
-
-class Operators(Protocol):
-    """Unless they say otherwise, they work along the last axis."""
-
-    def embed(self, name: str, ids: Tensor) -> Tensor: ...
-
-    def linear(self, name: str, x: Tensor) -> Tensor: ...
-
-    def linear_by_head(self, name: str, x: Tensor) -> Tensor:
-        """[tokens, heads, in] by weights of [heads, out, in]."""
-
-    def rms_norm(self, name: str, x: Tensor, epsilon: float) -> Tensor: ...
-
-    def activate(self, x: Tensor, kind: Activation) -> Tensor: ...
-
-    def scale(self, x: Tensor, factor: float) -> Tensor: ...
-
-    def tanh(self, x: Tensor) -> Tensor: ...
-
-    def clamp(self, x: Tensor, bound: float) -> Tensor: ...
-
-    def softmax(self, x: Tensor) -> Tensor: ...
-
-    def total(self, x: Tensor) -> Tensor:
-        """Keeps the axis."""
-
-    def largest(self, x: Tensor) -> Tensor:
-        """Drops the axis."""
-
-    def mark_best(self, x: Tensor, count: int) -> Tensor:
-        """1 at the `count` largest, and 0 elsewhere."""
-
-    def split(self, x: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
-        """One size may be -1, for the rest."""
-
-    def halves(self, x: Tensor) -> Sequence[Tensor]: ...
-
-    def join(self, parts: Sequence[Tensor]) -> Tensor: ...
-
-    def fold(self, x: Tensor, groups: int) -> Tensor:
-        """[tokens, n] as [tokens, groups, n / groups]."""
-
-    def unfold(self, x: Tensor) -> Tensor: ...
-
-    def rows(self, x: Tensor, indices: Tensor) -> Tensor:
-        """Along axis 0."""
-
+class Operators(operators.Operators, Protocol):
     def rotate(self, x: Tensor) -> Tensor:
         """[tokens, heads, size], by each token's position. See `Rotary`."""
 
@@ -79,7 +32,10 @@ class Graph:
         self._architecture, self._ops = architecture, operators
 
     def logits(self, ids: Tensor, wanted: Tensor) -> Tensor:
+        """With no vocabulary, from vectors to states."""
         architecture, ops = self._architecture, self._ops
+        if not architecture.vocabulary:
+            return self.states(ids, wanted)
         x = ops.embed("embedding", ids)
         if architecture.embedding_scale != 1:
             x = ops.scale(x, architecture.embedding_scale)

@@ -1,52 +1,75 @@
 """The decoder's operators in PyTorch."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
-from slipway.wire import Floats
-from slipway_backend.decoder.architecture import Activation, Architecture
+from slipway.wire import Tensors
+from slipway_backend.decoder.architecture import Architecture
 from slipway_backend.decoder.graph import Graph
-from slipway_backend.decoder.step import BLOCK, Step
+from slipway_backend.decoder.step import BLOCK, LOGITS, Step
+from slipway_backend.networks.on_torch import Operators
+from slipway_backend.networks.replays import Replays
+
+_SHORTEST_PADDED_CONTEXT = 256
 
 
-class TorchDecoder:
-    """It computes on its embedding's device, and in its type. Its cache has so many blocks."""
+class DecoderRunner:
+    """It computes on its weights' device."""
 
     def __init__(
-        self, architecture: Architecture, weights: Mapping[str, Tensor], blocks: int
+        self, architecture: Architecture, weights: Mapping[str, Tensor], dtype: torch.dtype
     ) -> None:
-        self._architecture, self._weights, attention = architecture, weights, architecture.attention
+        self.architecture, self._weights, self._dtype = architecture, weights, dtype
+        self._device = weights["norm"].device
+        self.block_bytes = BLOCK * architecture.cached_values * dtype.itemsize
+
+    def reserve(self, blocks: int) -> None:
+        architecture, attention = self.architecture, self.architecture.attention
         shape = (len(architecture.layers), blocks * BLOCK, attention.kv_heads)
-        self._like = weights["embedding"]
         # Zeros, since a masked slot's NaN would still spoil a weighted sum.
-        self._cache = [
-            _zeros((*shape, size), self._like)
-            for size in (attention.key_size, attention.value_size)
-        ]
+        cache = [self._zeros((*shape, size)) for size in (attention.key_size, attention.value_size)]
+        weights = self._weights
 
-    @torch.inference_mode()
-    def logits(self, step: Step) -> Floats:
-        device = self._like.device
-        groups = [
-            _Group(*(torch.tensor(a, device=device) for a in group)) for group in _groups(step)
-        ]
-        turn = [torch.tensor(table).to(self._like) for table in (step.cosines, step.sines)]
-        operators = _Operators(self._architecture, self._weights, self._cache, groups, turn)
-        ids, wanted = (torch.tensor(array, device=device) for array in (step.ids, step.wanted))
-        logits: Tensor = Graph(self._architecture, operators).logits(ids, wanted)
-        return logits.float().cpu().numpy()
+        def logits(wanted: Tensor, ids: Tensor, cos: Tensor, sin: Tensor, *rest: Tensor) -> Tensor:
+            groups = [_Group(*rest[start : start + 4]) for start in range(0, len(rest), 4)]
+            operators = _Operators(architecture, weights, cache, groups, (cos, sin))
+            found: Tensor = Graph(architecture, operators).logits(ids, wanted)
+            return found
+
+        self._logits = Replays(logits, self._device, self._dtype)
+
+    def run(self, inputs: Tensors) -> Tensors:
+        step = Step(**inputs)
+        tokens, groups = (step.ids, step.cosines, step.sines), list(_groups(step))
+        is_decoding = len(step.ids) == len(step.past)
+        # Which experts run depends on the tokens, so a recording would not hold for others.
+        has_experts = any(layer.routing for layer in self.architecture.layers)
+        if has_experts or not is_decoding or not self._logits.records:
+            flat = (array for group in groups for array in group)
+            return {LOGITS: self._logits.run(step.wanted, *tokens, *flat)}
+        # Padded to one of a few shapes. The last token's copies store what it stores.
+        ((_, positions, new_slots, slots),) = groups
+        rows = np.arange(_power_of_two(len(slots)))
+        seen = np.arange(_power_of_two(max(slots.shape[1], _SHORTEST_PADDED_CONTEXT)))
+        by_token = (positions, new_slots, slots.take(seen, 1, mode="clip"))
+        padded = [array.take(rows, 0, mode="clip") for array in (*tokens, *by_token)]
+        logits = self._logits.replay(rows, *padded[:3], rows[:, None], *padded[3:])
+        return {LOGITS: logits[step.wanted]}
+
+    def _zeros(self, shape: tuple[int, ...]) -> Tensor:
+        if self._device.type != "cpu":
+            return torch.zeros(shape, dtype=self._dtype, device=self._device)
+        # numpy's take memory only as they are written.
+        return torch.from_numpy(np.zeros(shape, f"i{self._dtype.itemsize}")).view(self._dtype)
 
 
-def _zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    if like.is_cuda:
-        return like.new_zeros(shape)
-    # numpy's take memory only as they are written.
-    return torch.from_numpy(np.zeros(shape, f"i{like.itemsize}")).view(like.dtype)
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 class _Group(NamedTuple):
@@ -60,7 +83,7 @@ class _Group(NamedTuple):
     slots: Tensor
 
 
-def _groups(step: Step) -> Iterator[tuple[np.ndarray[tuple[int, ...], np.dtype[np.int64]], ...]]:
+def _groups(step: Step) -> Iterator[tuple[NDArray[Any], ...]]:
     counts = np.diff(step.starts)
     for count in np.unique(counts):
         members = np.flatnonzero(counts == count)[:, None]
@@ -71,7 +94,7 @@ def _groups(step: Step) -> Iterator[tuple[np.ndarray[tuple[int, ...], np.dtype[n
         yield rows, positions, np.take_along_axis(slots, positions, 1), slots
 
 
-class _Operators:
+class _Operators(Operators):
     def __init__(
         self,
         architecture: Architecture,
@@ -80,69 +103,12 @@ class _Operators:
         groups: Sequence[_Group],
         turn: Sequence[Tensor],
     ) -> None:
-        self._architecture, self._weights = architecture, weights
-        self._cache, self._groups, self._turn = cache, groups, turn
-
-    def embed(self, name: str, ids: Tensor) -> Tensor:
-        return self._weights[name][ids]
-
-    def linear(self, name: str, x: Tensor) -> Tensor:
-        weights, bias = self._weights[name], self._weights.get(f"{name}.bias")
-        return functional.linear(x.to(weights), weights, None if bias is None else bias.to(weights))
-
-    def linear_by_head(self, name: str, x: Tensor) -> Tensor:
-        return torch.einsum("thi,hoi->tho", x.float(), self._weights[name]).to(x.dtype)
-
-    def rms_norm(self, name: str, x: Tensor, epsilon: float) -> Tensor:
-        gains = self._weights[name].float()
-        return functional.rms_norm(x.float(), gains.shape, gains, epsilon).to(x.dtype)
-
-    def activate(self, x: Tensor, kind: Activation) -> Tensor:
-        return functional.silu(x) if kind == "silu" else functional.gelu(x, approximate="tanh")
-
-    def scale(self, x: Tensor, factor: float) -> Tensor:
-        return x * factor
-
-    def tanh(self, x: Tensor) -> Tensor:
-        return x.tanh()
-
-    def clamp(self, x: Tensor, bound: float) -> Tensor:
-        return x.clamp(-bound, bound)
-
-    def softmax(self, x: Tensor) -> Tensor:
-        return x.softmax(-1, torch.float32)
-
-    def total(self, x: Tensor) -> Tensor:
-        return x.sum(-1, keepdim=True)
-
-    def largest(self, x: Tensor) -> Tensor:
-        return x.amax(-1)
-
-    def mark_best(self, x: Tensor, count: int) -> Tensor:
-        return torch.zeros_like(x).scatter_(-1, x.topk(count).indices, 1)
-
-    def split(self, x: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
-        rest = x.shape[-1] - sum(sizes) - 1
-        return torch.split(x, [rest if size < 0 else size for size in sizes], -1)
-
-    def halves(self, x: Tensor) -> Sequence[Tensor]:
-        return x.chunk(2, -1)
-
-    def join(self, parts: Sequence[Tensor]) -> Tensor:
-        return torch.cat(list(parts), -1)
-
-    def fold(self, x: Tensor, groups: int) -> Tensor:
-        return x.reshape(len(x), groups, x.shape[1] // groups)
-
-    def unfold(self, x: Tensor) -> Tensor:
-        return x.flatten(1)
-
-    def rows(self, x: Tensor, indices: Tensor) -> Tensor:
-        return x[indices]
+        super().__init__(weights, cache[0].dtype)
+        self._architecture, self._cache, self._groups = architecture, cache, groups
+        self._rotate = self.rotation(*turn)
 
     def rotate(self, x: Tensor) -> Tensor:
-        (cosines, sines), (first, second) = self._turn, self.halves(x)
-        return self.join([first * cosines - second * sines, second * cosines + first * sines])
+        return self._rotate(x)
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         attention, window = self._architecture.attention, self._architecture.layers[layer].window

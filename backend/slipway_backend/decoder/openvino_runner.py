@@ -6,14 +6,15 @@ import numpy as np
 import openvino
 
 from slipway.wire import Tensors
+from slipway_backend.decoder.architecture import Architecture
 from slipway_backend.decoder.step import LOGITS, Step
-from slipway_backend.decoder.weights_file import Weights
 
 
 class DecoderRunner:
-    def __init__(self, model: openvino.CompiledModel, weights: Weights, streams: int) -> None:
-        self.architecture = weights.architecture
-        self._weights = weights  # the model may go on reading their memory
+    def __init__(
+        self, model: openvino.CompiledModel, architecture: Architecture, streams: int
+    ) -> None:
+        self.architecture = architecture
         self._requests = [model.create_infer_request() for _ in range(streams)]
         self._idle: SimpleQueue[openvino.InferRequest] = SimpleQueue()
         # Each with the type and the shape of a block, which OpenVINO chooses.

@@ -20,7 +20,8 @@ Indices = NDArray[np.int32]
 class Chunk(NamedTuple):
     """A sequence's part in a step."""
 
-    ids: Sequence[int]
+    # For a decoder with no vocabulary, vectors.
+    ids: Sequence[int] | Floats
     # How many of its tokens are in the cache already.
     past: int
     # Where its tokens lie in the cache, in order. There must be room for the new ones.
@@ -32,7 +33,7 @@ class Chunk(NamedTuple):
 
 
 class Step(NamedTuple):
-    ids: Indices
+    ids: Indices | Floats
     cosines: Floats
     sines: Floats
     # The tokens that get logits.
@@ -52,8 +53,9 @@ class Step(NamedTuple):
         cosines, sines = rotary.turns(positions, np.repeat([c.is_long for c in chunks], counts))
         used = [chunk.blocks[: -(-(chunk.past + len(chunk.ids)) // BLOCK)] for chunk in chunks]
         ends = zip(chunks, starts[1:].tolist(), strict=True)
+        ids = np.array([token for chunk in chunks for token in chunk.ids])
         return cls(
-            ids=_indices([token for chunk in chunks for token in chunk.ids]),
+            ids=_indices(ids) if ids.ndim == 1 else ids,
             cosines=cosines,
             sines=sines,
             wanted=_indices([row for chunk, end in ends for row in range(end - chunk.wanted, end)]),

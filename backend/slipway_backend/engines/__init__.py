@@ -1,13 +1,18 @@
 """Engines run a graph: named arrays in, named arrays out. Each is a module of this package."""
 
+from collections.abc import Callable, Sequence
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import NamedTuple, Protocol, cast
 
 from slipway.errors import SlipwayError
-from slipway.wire import Tensors
+from slipway.wire import Floats, Tensors
 from slipway_backend.cores import Threads
+from slipway_backend.decoder.architecture import Architecture
+from slipway_backend.decoder.runner import DecoderRunner
 from slipway_backend.manifest import Precision
+from slipway_backend.networks.operators import Program
+from slipway_backend.networks.weights_file import Weights
 
 
 class Facts(NamedTuple):
@@ -49,6 +54,19 @@ class Runner(Protocol):
         """
 
 
+class Compiler(Protocol):
+    """Makes networks of a file's weights, or of those under a prefix. It must outlive them."""
+
+    weights: Weights
+
+    def decoder(self, architecture: Architecture, prefix: str = "") -> DecoderRunner: ...
+
+    def program(
+        self, program: Program, prefix: str, *shapes: Sequence[int], repeats: bool = True
+    ) -> Callable[..., Floats]:
+        """For one thread at a time, on fp32 arrays. A size of -1 varies; `repeats` if among few."""
+
+
 class Engine(Protocol):
     """`gpu` is a CUDA device's index, or None for the CPU."""
 
@@ -57,6 +75,9 @@ class Engine(Protocol):
 
     def load(self, graph: Path, precision: Precision, threads: Threads, gpu: int | None) -> Runner:
         """Compile the graph, which was written for `precision`."""
+
+    # In an engine that reads decoders.
+    Compiler: Callable[[Weights, Precision, Threads, int | None], Compiler]
 
 
 def version(name: str) -> str | None:

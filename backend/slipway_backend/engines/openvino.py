@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -10,12 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slipway.errors import InvalidRequest, SlipwayError
-from slipway.wire import Tensors
+from slipway.wire import Floats, Tensors
 from slipway_backend import cpu
 from slipway_backend.cores import Threads
-from slipway_backend.decoder import weights_file
+from slipway_backend.decoder.architecture import Architecture
 from slipway_backend.engines import Runner
 from slipway_backend.manifest import Precision
+from slipway_backend.networks.operators import Program
+from slipway_backend.networks.weights_file import GROUP, Weights
 
 # `import openvino` loads its model converter, which reports the import to an analytics service.
 # We convert nothing with it, and openvino goes on without it if this import fails.
@@ -23,6 +26,10 @@ sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
 
 import openvino  # noqa: E402
 from openvino import opset13 as opset  # noqa: E402
+
+from slipway_backend.decoder import on_openvino as decoder_on_openvino  # noqa: E402
+from slipway_backend.decoder.openvino_runner import DecoderRunner  # noqa: E402
+from slipway_backend.networks import on_openvino  # noqa: E402
 
 # Before a product with 8-bit weights, activations are quantised in groups of this many channels.
 _ACTIVATION_GROUP = 128
@@ -39,8 +46,6 @@ def precisions(gpu: int | None) -> list[Precision]:
 
 
 def load(graph: Path, precision: Precision, threads: Threads, gpu: int | None) -> Runner:
-    if graph.suffix == weights_file.SUFFIX:
-        return _load_decoder(graph, precision, threads)
     model = _core.read_model(str(graph))
     if doubles := [port for port in model.inputs if port.element_type == openvino.Type.f64]:
         raise SlipwayError(f"OpenVINO would compute the FP64 {doubles[0].any_name!r} in fp32.")
@@ -57,16 +62,28 @@ def load(graph: Path, precision: Precision, threads: Threads, gpu: int | None) -
     return RequestRunner(_core.compile_model(model, "CPU", config), inputs, threads.streams)
 
 
-def _load_decoder(file: Path, precision: Precision, threads: Threads) -> Runner:
-    from slipway_backend.decoder import on_openvino, openvino_runner
+class Compiler:
+    def __init__(
+        self, weights: Weights, precision: Precision, threads: Threads, gpu: int | None
+    ) -> None:
+        self.weights, self._streams = weights, threads.streams
+        hint = "bf16" if precision == "bf16" and _has_bf16() else "f32"
+        self._config = _config(hint, GROUP if precision == "int8" else 0, threads)
+        # By default the cache would be rounded to 8 bits.
+        self._config["KV_CACHE_PRECISION"] = "f16" if precision == "int8" else hint
 
-    weights = weights_file.read(file)
-    hint = "bf16" if precision == "bf16" and _has_bf16() else "f32"
-    config = _config(hint, weights_file.GROUP if precision == "int8" else 0, threads)
-    # By default the cache would be rounded to 8 bits.
-    config["KV_CACHE_PRECISION"] = "f16" if precision == "int8" else hint
-    model = _core.compile_model(on_openvino.model(weights), "CPU", config)
-    return openvino_runner.DecoderRunner(model, weights, threads.streams)
+    def decoder(self, architecture: Architecture, prefix: str = "") -> DecoderRunner:
+        model = decoder_on_openvino.model(architecture, self.weights.under(prefix))
+        return DecoderRunner(
+            _core.compile_model(model, "CPU", self._config), architecture, self._streams
+        )
+
+    def program(
+        self, program: Program, prefix: str, *shapes: Sequence[int], repeats: bool = True
+    ) -> Callable[..., Floats]:
+        model = on_openvino.model(program, self.weights.under(prefix), shapes)
+        request = _core.compile_model(model, "CPU", self._config).create_infer_request()
+        return lambda *inputs: request.infer(list(inputs), share_inputs=True)[0]
 
 
 def _config(hint: str, activation_group: int, threads: Threads) -> dict[str, Any]:

@@ -1,16 +1,22 @@
-"""PyTorch, on the CPU or an NVIDIA GPU. It runs decoders."""
+"""PyTorch, on the CPU or an NVIDIA GPU. It runs the networks that are written in Python."""
 
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 
-from slipway.wire import Tensors
+from slipway.wire import Floats
 from slipway_backend.cores import Threads
-from slipway_backend.decoder import weights_file
-from slipway_backend.decoder.on_torch import TorchDecoder
-from slipway_backend.decoder.step import BLOCK, LOGITS, Step
+from slipway_backend.decoder.architecture import Architecture
+from slipway_backend.decoder.on_torch import DecoderRunner
 from slipway_backend.manifest import Precision
+from slipway_backend.networks.on_torch import Operators
+from slipway_backend.networks.operators import Program
+from slipway_backend.networks.replays import Replays
+from slipway_backend.networks.weights_file import BF16_BITS, Weights
+
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
 def precisions(gpu: int | None) -> list[Precision]:
@@ -22,29 +28,33 @@ def precisions(gpu: int | None) -> list[Precision]:
     return ["f32", "f16", "bf16"] if has_bf16 else ["f32", "f16"]
 
 
-def load(graph: Path, precision: Precision, threads: Threads, gpu: int | None) -> "DecoderRunner":
-    torch.set_num_threads(threads.per_stream)
-    return DecoderRunner(weights_file.read(graph), "cpu" if gpu is None else f"cuda:{gpu}")
+class Compiler:
+    def __init__(
+        self, weights: Weights, precision: Precision, threads: Threads, gpu: int | None
+    ) -> None:
+        torch.set_num_threads(threads.per_stream)
+        torch.backends.cudnn.allow_tf32 = False  # or a convolution in f32 would keep 10 bits
+        self.weights, self._device = weights, torch.device("cpu" if gpu is None else f"cuda:{gpu}")
+        offered = precisions(gpu)
+        widened = "f32" if gpu is None else offered[-1]
+        self._dtype = DTYPES[precision if precision in offered else widened]
 
+    def decoder(self, architecture: Architecture, prefix: str = "") -> DecoderRunner:
+        return DecoderRunner(architecture, self._tensors(prefix), self._dtype)
 
-class DecoderRunner:
-    def __init__(self, weights: weights_file.Weights, device: str) -> None:
-        self.architecture = weights.architecture
-        self._weights = {
+    def program(
+        self, program: Program, prefix: str, *shapes: Sequence[int], repeats: bool = True
+    ) -> Callable[..., Floats]:
+        function = partial(program, Operators(self._tensors(prefix), self._dtype))
+        replays = Replays(function, self._device, self._dtype)
+        return replays.replay if repeats else replays.run
+
+    def _tensors(self, prefix: str) -> dict[str, torch.Tensor]:
+        return {
             name: (
                 torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-                if array.dtype == weights_file.BF16_BITS
+                if array.dtype == BF16_BITS
                 else torch.from_numpy(array)
-            ).to(device)
-            for name, array in weights.arrays.items()
+            ).to(self._device)
+            for name, array in self.weights.under(prefix).items()
         }
-
-    @property
-    def block_bytes(self) -> int:
-        return BLOCK * self.architecture.cached_values * self._weights["embedding"].itemsize
-
-    def reserve(self, blocks: int) -> None:
-        self._decoder = TorchDecoder(self.architecture, self._weights, blocks)
-
-    def run(self, inputs: Tensors) -> Tensors:
-        return {LOGITS: self._decoder.logits(Step(**inputs))}

@@ -43,7 +43,8 @@ class Sampler:
     def _draw(self, weights: Floats) -> int:
         tokens = None
         if 0 < self._top_k < len(weights):
-            tokens = _best(weights, self._top_k)
+            last = np.partition(weights, -self._top_k)[-self._top_k]
+            tokens = _best(weights, np.count_nonzero(weights >= last))  # ties are kept
         if self._top_p < 1:
             wanted = self._top_p * (weights if tokens is None else weights[tokens]).sum(dtype=float)
             if tokens is None:

@@ -18,7 +18,8 @@ from slipway_backend.generate.guesses import Guesser, Planner
 from slipway_backend.streams import Streams
 
 MOST_RUNNING = 64
-# Asking Triton whether a caller has gone is a round trip, so it is done beside the steps.
+# Asking Triton whether a caller has gone is a round trip, so it is done beside the steps: each
+# step while a request waits for room, and otherwise this often.
 _WATCH_SECONDS = 0.05
 
 
@@ -187,7 +188,8 @@ class Scheduler(Streams[_Work]):
                 (self._running if sequence.blocks else self._waiting).remove(sequence)
                 self._blocks.give_back(sequence.blocks)
             self._admit()
-            if is_due := time.monotonic() - self._watched_at > _WATCH_SECONDS:
+            pause = 0 if self._waiting else _WATCH_SECONDS
+            if is_due := time.monotonic() - self._watched_at > pause:
                 self._watched_at = float("inf")
         if is_due:
             self._watcher.submit(self._watch, everyone)

@@ -12,6 +12,7 @@ from slipway.errors import SlipwayError
 from slipway_backend import engines, mapped_files
 from slipway_backend.cores import Threads
 from slipway_backend.manifest import Deployment
+from slipway_backend.networks.weights_file import SUFFIX, Weights
 
 # Whether the caller has stopped waiting.
 Cancelled = Callable[[], bool]
@@ -33,6 +34,8 @@ class Resources:
     needs_warm_up: bool = True
     # The same graphs on `threads.wide`, if the deployment has them and they would be wider.
     wide_runners: Mapping[str, engines.Runner] = field(default_factory=dict)
+    # In place of a runner, for a graph that is only weights.
+    compilers: Mapping[str, engines.Compiler] = field(default_factory=dict)
 
 
 class Task(Protocol):
@@ -64,8 +67,17 @@ class Model:
         runners = remote or _load(folder, deployment, threads)
         is_wider = deployment.has_wide_copy and threads.wide.per_stream > threads.per_stream
         wide = _load(folder, deployment, threads.wide, deployment.narrow_graphs) if is_wider else {}
+        compilers = _compilers(folder, deployment)
         resources = Resources(
-            folder, deployment.settings, runners, threads, core_locks, on_gpu, not remote, wide
+            folder,
+            deployment.settings,
+            runners,
+            threads,
+            core_locks,
+            on_gpu,
+            not remote,
+            wide,
+            compilers,
         )
         self._name = deployment.task
         self._task: Task = import_module(f"{__name__}.{deployment.task}").load(resources)
@@ -101,5 +113,16 @@ def _load(
     return {
         role: engine.load(folder / file, precision, threads, gpu)
         for role, file in graphs.items()
-        if role not in spared
+        if role not in spared and not file.endswith(SUFFIX)
     }
+
+
+def _compilers(folder: Path, deployment: Deployment) -> dict[str, engines.Compiler]:
+    """Each computes as its weights are stored, unless the whole deployment is in fp32."""
+    compilers = {}
+    for role, file in deployment.graphs.items():
+        if file.endswith(SUFFIX):
+            weights, make = Weights(folder / file), engines.get(deployment.engine).Compiler
+            precision = "f32" if deployment.precision == "f32" else weights.precision
+            compilers[role] = make(weights, precision, deployment.threads, deployment.gpu)
+    return compilers

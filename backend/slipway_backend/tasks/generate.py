@@ -2,12 +2,12 @@
 
 import threading
 from concurrent.futures import Future
-from typing import Any, cast
+from typing import Any
 
 from slipway import sampling, wire
 from slipway.errors import InvalidRequest, Overloaded, SlipwayError
 from slipway.wire import Request, Tensors
-from slipway_backend.decoder.runner import DecoderRunner
+from slipway_backend.decoder.architecture import Architecture
 from slipway_backend.decoder.step import BLOCK, Chunk, Step
 from slipway_backend.generate.consumers import Scorer, Writer
 from slipway_backend.generate.guesses import Guesser
@@ -42,7 +42,9 @@ class Settings(Record):
 
 class Generate:
     def __init__(self, resources: Resources, settings: Settings) -> None:
-        self._settings, runner = settings, cast(DecoderRunner, resources.runners[GRAPH])
+        self._settings, self._compiler = settings, resources.compilers[GRAPH]
+        weights = self._compiler.weights
+        runner = self._compiler.decoder(Architecture.model_validate_json(weights.description))
         self._prompts = Prompts(
             resources.folder / TOKENIZER, settings.chat_template, settings.token_names
         )
@@ -59,6 +61,7 @@ class Generate:
         # Engines lay out their weights on a first run. No stream is running yet: see TextTask.
         for chunk in (Chunk([0] * (BLOCK - 1), 0, [0]), Chunk([0], BLOCK - 1, [0])):
             runner.run(Step.of([chunk], runner.architecture.rotary)._asdict())
+        weights.release()
         step_tokens = _GPU_STEP_TOKENS if resources.on_gpu else _CPU_STEP_TOKENS
         self._scheduler = Scheduler(
             runner, blocks, step_tokens, resources.core_locks, resources.threads

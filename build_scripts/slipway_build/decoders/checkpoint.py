@@ -15,8 +15,8 @@ from slipway import sampling
 from slipway.errors import InvalidRequest, SlipwayError
 from slipway.sampling import Prompt
 from slipway_backend.decoder.step import BLOCK
-from slipway_backend.decoder.weights_file import SUFFIX
 from slipway_backend.generate.prompts import compile_template
+from slipway_backend.networks.weights_file import SUFFIX
 from slipway_backend.tasks.generate import GRAPH, MOST_LOGPROB_VALUES, TOKENIZER, Settings
 from slipway_build.decoders import delegates, memory, reference, storage, weights
 from slipway_build.gate import Probe
@@ -110,7 +110,12 @@ class Decoder:
         with step("Writing the weights"):
             for precision, file in files.items():
                 converted = weights.convert(self._files, self._blueprint)
-                storage.write(folder / file, self._blueprint.architecture, converted, precision)
+                storage.write(
+                    folder / file,
+                    converted,
+                    precision,
+                    self._blueprint.architecture.model_dump_json(),
+                )
         return {
             choice: Variant(
                 {GRAPH: files[choice.precision]},

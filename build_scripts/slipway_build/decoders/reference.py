@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from slipway.wire import Floats
-from slipway_backend.decoder.on_torch import TorchDecoder
-from slipway_backend.decoder.step import BLOCK, Chunk, Step
+from slipway_backend.decoder.on_torch import DecoderRunner
+from slipway_backend.decoder.step import BLOCK, LOGITS, Chunk, Step
 from slipway_build.decoders import weights
 from slipway_build.decoders.delegates import Blueprint
 from slipway_build.loading import MODEL_OPTIONS, loading
@@ -46,9 +46,12 @@ def load(source: Source, files: Sequence[Path], blueprint: Blueprint, longest: i
 
 def _own(files: Sequence[Path], blueprint: Blueprint, longest: int) -> Logits:
     rotary, blocks = blueprint.architecture.rotary, range(-(-longest // BLOCK))
-    decoder = TorchDecoder(
-        blueprint.architecture, dict(weights.convert(files, blueprint)), len(blocks)
-    )
-    return lambda ids, last: decoder.logits(
-        Step.of([Chunk(ids, 0, blocks, min(last, len(ids)), rotary.is_long(len(ids)))], rotary)
-    )
+    converted = dict(weights.convert(files, blueprint))
+    decoder = DecoderRunner(blueprint.architecture, converted, torch.float32)
+    decoder.reserve(len(blocks))
+
+    def logits(ids: list[int], last: int) -> Floats:
+        chunk = Chunk(ids, 0, blocks, min(last, len(ids)), rotary.is_long(len(ids)))
+        return decoder.run(Step.of([chunk], rotary)._asdict())[LOGITS]
+
+    return logits

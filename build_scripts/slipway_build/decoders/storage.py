@@ -1,4 +1,4 @@
-"""Writes a decoder's weights in one precision."""
+"""Writes a network's weights in one precision."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -9,24 +9,23 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from slipway.errors import SlipwayError
-from slipway_backend.decoder.architecture import Architecture
-from slipway_backend.decoder.weights_file import ARCHITECTURE_KEY, GROUP
+from slipway_backend.engines.torch import DTYPES
 from slipway_backend.manifest import Precision
+from slipway_backend.networks.weights_file import DESCRIPTION_KEY, GROUP
 
-_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _LEVELS = 127
 
 
 def write(
     file: Path,
-    architecture: Architecture,
     weights: Iterable[tuple[str, Tensor]],
     precision: Precision,
+    description: str = "",
 ) -> None:
     tensors = {
         key: tensor for name, own in weights for key, tensor in _stored(name, own, precision)
     }
-    save_file(tensors, file, {ARCHITECTURE_KEY: architecture.model_dump_json()})
+    save_file(tensors, file, {DESCRIPTION_KEY: description})
 
 
 def _stored(name: str, weights: Tensor, precision: Precision) -> Iterator[tuple[str, Tensor]]:
@@ -41,4 +40,4 @@ def _stored(name: str, weights: Tensor, precision: Precision) -> Iterator[tuple[
         yield name, (groups / scales).round_().to(torch.int8)
         yield f"{name}.scales", scales
     else:
-        yield name, weights.to(_TYPES[precision]).contiguous()
+        yield name, weights.to(DTYPES[precision]).contiguous()

@@ -1,0 +1,1 @@
+"""Networks that are written once in Python, against operators that each engine supplies."""
