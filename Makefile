@@ -62,5 +62,6 @@ $(PEERS)/installed: constraints.txt
 $(GENERATORS)/installed:
 	$(PYTHON) -m venv $(GENERATORS)
 	$(GENERATORS)/bin/python -m pip install --quiet "$$(grep '^torch==' constraints.txt)" openvino-genai optimum-intel nncf gguf
+	$(GENERATORS)/bin/python -m pip uninstall --quiet --yes torchvision  # unused, and may not match torch
 	CMAKE_BUILD_PARALLEL_LEVEL=2 CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF' $(GENERATORS)/bin/python -m pip install --quiet --no-binary llama-cpp-python llama-cpp-python
 	@touch $@

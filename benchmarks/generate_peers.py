@@ -4,6 +4,7 @@ Each keeps `streams` prompts going, greedily, and saves for each its tokens and 
 """
 
 import json
+import os
 import sys
 import time
 from functools import cache
@@ -206,6 +207,7 @@ def _serve(library, items: list, streams: int) -> list[Reply]:
 
 
 def main() -> None:
+    os.environ["CI"] = "true"  # turns the telemetry of OpenVINO's tools off
     source, work = map(Path, sys.argv[1:])
     answers, sys.stdout = sys.stdout, sys.stderr
     kinds = {"openvino-genai": GenAI, "llama.cpp": LlamaCpp, "transformers": Transformers}

@@ -9,6 +9,7 @@ import checkpoints
 import decoders
 import ocr_pages
 import onnx_graphs
+import songs
 from harness import QUICK, SPLIT_TASKS
 from slipway import Client
 from slipway_backend import engines
@@ -46,6 +47,7 @@ def sources(tmp_path_factory):
         "classify": checkpoints.classifier(folder / "classify", "distilbert"),
         "decide": checkpoints.extractor(folder / "decide"),
         "generate": decoders.chat_model(folder / "generate", max_position_embeddings=512),
+        "music": songs.CHECKPOINT,
         "nli": checkpoints.nli(folder / "nli", initializer_range=0.3),
         "tensor": onnx_graphs.words(folder / "tensor.onnx"),
         "tags": checkpoints.classifier(
@@ -65,8 +67,12 @@ def repository(tmp_path_factory, sources, build):
         options = [source, "--repo", root, *QUICK, *(onnx_graphs.WORDS_SHAPE * (name == "tensor"))]
         build(
             *options,
+            "--name",
+            name,
             "--engine",
-            "openvino" if name in ("embed", "tags", "decide", "generate") else "onnxruntime",
+            "openvino"
+            if name in ("embed", "tags", "decide", "generate", "music")
+            else "onnxruntime",
         )
         if name in SPLIT_TASKS:
             build(*options, "--name", f"{name}-split", "--layout", "split")

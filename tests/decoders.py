@@ -1,11 +1,13 @@
 """Tiny language models, saved by `transformers`, in which every architectural difference shows."""
 
 import json
+from functools import partial
 
 import tokenizers
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from slipway_backend import engines
 from slipway_backend.cores import Threads
@@ -186,3 +188,13 @@ def runner(folder, engine, precision, threads=None, blocks=8):
     loaded.compiler = compiler
     loaded.reserve(blocks)
     return loaded
+
+
+def traced_recorder(recorded):
+    """A trace stands in for a CUDA graph: it too fixes all that Python decided."""
+
+    def record(function, inputs):
+        recorded.append(make_fx(lambda *given: function(*given))(*inputs))
+        return partial(recorded[-1], *inputs)
+
+    return lambda device: record

@@ -6,14 +6,13 @@ import random
 import subprocess
 import sys
 from dataclasses import fields, replace
-from functools import cache, partial
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import decoders
 from decoders import KINDS, SWITCH, VOCABULARY, config_of
@@ -110,14 +109,7 @@ def test_lower_precisions_are_near(saved, kind, choice):
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "phi3"])
 def test_recorded_steps_serve_any_tokens_of_their_padded_shape(saved, kind, monkeypatch):
-    """A trace stands in for a CUDA graph: it too fixes all that Python decided."""
-    recorded = []
-
-    def record(function, inputs):
-        recorded.append(make_fx(lambda *given: function(*given))(*inputs))
-        return partial(recorded[-1], *inputs)
-
-    monkeypatch.setattr(replays, "_recorder", lambda device: record)
+    monkeypatch.setattr(replays, "_recorder", decoders.traced_recorder(recorded := []))
     folder, model = saved(kind)
     decoder, rotary = load(folder)
     sequences, found = [tokens(length) for length in (LONG, 40, 30, 9)], [[], [], [], []]

@@ -105,7 +105,7 @@ def in_both_layouts(names):
 
 
 every_model = pytest.mark.parametrize(
-    "model", in_both_layouts([*CASES, "tensor", "ocr", "generate"])
+    "model", in_both_layouts([*CASES, "tensor", "ocr", "generate", "music"])
 )
 tensor_models = pytest.mark.parametrize("model", in_both_layouts(["tensor"]))
 
@@ -136,8 +136,8 @@ def varied(count):
 
 
 def test_every_task_has_a_case():
-    """Those of `ocr` and `generate` are in files of their own."""
-    assert {"tensor", "ocr", "generate", *(case.task for case in CASES.values())} == set(
+    """Those of `ocr`, `generate` and `music` are in files of their own."""
+    assert {"tensor", "ocr", "generate", "music", *(case.task for case in CASES.values())} == set(
         wire.CONTRACTS
     )
 
@@ -220,7 +220,9 @@ def test_verify_passes(server, repository, model):
 
 @every_model
 def test_load_runs(server, model):
-    items = {"tensor": 8, "ocr": 1, "generate": 1}.get(model.removesuffix("-split"), 300)
+    items = {"tensor": 8, "ocr": 1, "generate": 1, "music": 1}.get(
+        model.removesuffix("-split"), 300
+    )
     done = slipway(
         "load",
         model,

@@ -110,7 +110,7 @@ def _plan(repository: Repository, name: str, recipe: Recipe) -> Plan:
 
 def _graph_kinds(found: Source, task: str, recipe: Recipe) -> set[str]:
     """Those that the source can give engines."""
-    if task == "generate":
+    if wire.CONTRACTS[task].streams:
         return {"decoder"}
     kinds = {"onnx"}
     if isinstance(found.graph_files, PaddleModel):
@@ -208,7 +208,7 @@ def _try(
     if isinstance(variant, str):
         yield _Entry(trial.loser(choice, variant), None, [])
         return
-    deployment = None
+    choice, deployment = choice._replace(precision=variant.precision or choice.precision), None
     with step(f"Trying {choice} {variant.detail}".strip()):
         try:
             deployment = lowering.deployment(choice, variant)
@@ -217,8 +217,13 @@ def _try(
         else:
             result = contest.judge(deployment)
     yield _Entry(result.model_copy(update={"detail": variant.detail}), deployment, variant.assets)
-    if result.verdict and result.verdict.failure and variant.safer:
-        yield from _try(choice, variant.safer(), lowering, contest)
+    if (
+        result.verdict
+        and result.verdict.failure
+        and variant.safer
+        and (safer := variant.safer(result.verdict))
+    ):
+        yield from _try(choice, safer, lowering, contest)
 
 
 def _digests(built: Path, files: Sequence[Path]) -> dict[str, str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from slipway.errors import SlipwayError
-from slipway.wire import MAX_REQUEST_BYTES
+from slipway.wire import MAX_REQUEST_BYTES, MAX_TEXT_BYTES
 
 STDIN = Path("-")
 _JSON_LINES = (".jsonl", ".ndjson")
@@ -50,7 +50,7 @@ class Row:
 
 def read_rows(path: Path) -> Iterator[Row]:
     """The file's rows, less blank lines. A plain line is a row with one field, `text`."""
-    name = "standard input" if path == STDIN else str(path)
+    name = _name(path)
     if path.suffix.lower() in _OTHER_FORMATS:
         raise SlipwayError(
             f"{name}: {path.suffix} files are not read. Save one text a line as .txt, or one "
@@ -60,6 +60,20 @@ def read_rows(path: Path) -> Iterator[Row]:
     for number, line in _lines(path, name):
         if line.strip():
             yield Row(name, number, _object(line, name, number) if is_json else {"text": line})
+
+
+def read_text(path: Path) -> str:
+    """The whole file, with any kind of line break as a line feed and none at its end."""
+    name, lines, size = _name(path), [], 0
+    for _, line in _lines(path, name):
+        lines.append(line)
+        if (size := size + len(line) + 1) > MAX_TEXT_BYTES:
+            raise SlipwayError(f"{name} is over {MAX_TEXT_BYTES:,} characters long.")
+    return "\n".join(lines).rstrip()
+
+
+def _name(path: Path) -> str:
+    return "standard input" if path == STDIN else str(path)
 
 
 def _lines(path: Path, name: str) -> Iterator[tuple[int, str]]:

@@ -20,6 +20,7 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 
 Count = Annotated[int, Field(strict=True, gt=0)]
 Name = Annotated[str, Field(min_length=1)]
+Storage = Literal["native", "f32", "f16", "bf16", "q8_0"]
 
 
 class Recipe(Record):
@@ -44,6 +45,12 @@ class Recipe(Record):
     max_tokens: Count | None = None
     streams: Count | None = None
     cache_mb: Count | None = None
+    weights: Storage | None = None
+    generator_weights: Storage | None = None
+    codec_weights: Storage | None = None
+    generator_mb: Count | None = None
+    codec_mb: Count | None = None
+    memory_saver: Annotated[bool, Field(strict=True)] | None = None
     queue_tokens: Count | None = None
     queue_requests: Count | None = None
 
@@ -65,6 +72,8 @@ class Recipe(Record):
             )
         if stray := sorted({*(self.revisions or ())} - {*(self.parts or ())}):
             raise ValueError(f"revisions has {stray[0]}, which is not among the parts")
+        if self.weights and self.precision:
+            raise ValueError("weights takes the place of precision, so give one or the other")
         return self
 
     @field_validator("shapes")

@@ -91,9 +91,10 @@ class Source:
         if self.graph_files:
             return self.graph_files.files
         files: set[Path] = set()
-        for folder in (
-            self.folder / name for name in {"", "encoder_config", *self.module_folders()}
-        ):
+        folders = [self.folder / name for name in {"", "encoder_config", *self.module_folders()}]
+        if self.has("gen_config.json"):  # HeartMuLa's parts
+            folders += [config.parent for config in self.folder.glob("*/config.json")]
+        for folder in folders:
             weights = _SAFETENSORS if any(folder.glob(_SAFETENSORS)) else _PICKLES
             files.update(file for kind in (*_DESCRIPTIONS, weights) for file in folder.glob(kind))
         return sorted(file for file in files if file.is_file())

@@ -19,6 +19,7 @@ __all__ = [
     "Ranked",
     "Signature",
     "SlipwayError",
+    "Song",
     "TaskOptions",
     "Tls",
     "Unavailable",
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from slipway.async_client import AsyncClient
     from slipway.client import Client
     from slipway.connection import Tls
-    from slipway.results import Completion, Decision, Line, ModelStatus, Page, Ranked
+    from slipway.results import Completion, Decision, Line, ModelStatus, Page, Ranked, Song
     from slipway.schema import TaskOptions
     from slipway.signature import Signature
 else:
@@ -43,6 +44,7 @@ else:
         "Page": "results",
         "Ranked": "results",
         "Signature": "signature",
+        "Song": "results",
         "TaskOptions": "schema",
         "Tls": "connection",
     }

@@ -4,18 +4,19 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import grpc.aio
 from numpy.typing import ArrayLike
 from tritonclient.grpc import service_pb2
 
-from slipway import calls, completions, pages, protocol, wire
+from slipway import calls, completions, pages, protocol, songs, wire
 from slipway.calls import Arrays, Call
+from slipway.composing import Composing, Trace
 from slipway.connection import READY_POLL_SECONDS, Connection
 from slipway.errors import InvalidRequest, SlipwayError, Unavailable
-from slipway.results import Completion, Decision, ModelStatus, Page, Ranked
+from slipway.results import Completion, Decision, ModelStatus, Page, Ranked, Song
 from slipway.sampling import Prompt, Sampling
 from slipway.schema import Tasks
 from slipway.signature import Signature
@@ -91,6 +92,12 @@ class AsyncClient(Connection):
         """
         return await self._run(completions.logprobs(model, prompts, last, stepwise))
 
+    async def trace_music(
+        self, model: str, asked: Iterable[Mapping[str, Any]], kind: Trace
+    ) -> list[Tensors]:
+        """For checks: the response to each set of `music`'s arguments, with its `trace`."""
+        return await self._run(songs.trace(model, asked, kind))
+
     async def infer(self, model: str, inputs: Mapping[str, ArrayLike]) -> Arrays:
         """A `tensor` model's outputs by name. No array is converted to another type."""
         return await self._run(calls.infer(model, inputs))
@@ -99,18 +106,43 @@ class AsyncClient(Connection):
         self, model: str, prompt: Prompt, **sampling: "Unpack[Sampling]"
     ) -> AsyncGenerator[str, None]:
         """`generate`'s text, a piece at a time. Closing the iterator cancels the work."""
-        call, last = completions.generate(model, prompt, sampling, stream=True), None
-        responses = self._open_stream(call, call.requests[0])
-        try:
-            with self._typed_errors():
-                async for message in responses:
-                    if piece := completions.piece(last := protocol.decode_streamed(message)):
-                        yield piece
-            protocol.check_ended(last)
-        except InvalidRequest as refusal:
-            raise await self._explained(call, refusal) from None
-        finally:
-            responses.cancel()
+        call = completions.generate(model, prompt, sampling, stream=True)
+        async with aclosing(self._responses(call)) as responses:
+            async for response in responses:
+                if piece := completions.piece(response):
+                    yield piece
+
+    async def music(
+        self,
+        model: str,
+        *,
+        lyrics: str = "",
+        tags: str = "",
+        codes: ArrayLike | None = None,
+        **options: "Unpack[Composing]",
+    ) -> Song:
+        """A song for `lyrics` and comma-separated `tags`; or the sound of an earlier one's `codes`.
+
+        The client's timeout counts for each second of it, and for 30 more.
+        """
+        return await self._run(
+            songs.music(model, dict(options, lyrics=lyrics, tags=tags, codes=codes), False)
+        )
+
+    async def stream_music(
+        self,
+        model: str,
+        *,
+        lyrics: str = "",
+        tags: str = "",
+        codes: ArrayLike | None = None,
+        **options: "Unpack[Composing]",
+    ) -> AsyncGenerator[Song, None]:
+        """`music` in pieces, as frames and windows are done. Closing the iterator cancels it."""
+        call = songs.music(model, dict(options, lyrics=lyrics, tags=tags, codes=codes), True)
+        async with aclosing(self._responses(call)) as responses:
+            async for response in responses:
+                yield songs.join([response])
 
     async def wait_ready(self, timeout: float = 60.0) -> None:
         """Return once the server has loaded its models, or raise `Unavailable`."""
@@ -153,11 +185,23 @@ class AsyncClient(Connection):
         try:
             if self._is_in_doubt(call) and (signature := await self._fetch_signature(call.model)):
                 signature.check(call.requests[0].inputs)
-            with self._typed_errors():
+            with self._typed_errors(call.patience):
                 responses = await self._exchange(call, call.requests)
                 return call.merge(responses + await self._exchange(call, call.follow_up(responses)))
         except InvalidRequest as refusal:
             raise await self._explained(call, refusal) from None
+
+    async def _responses(self, call: Call[Any]) -> AsyncGenerator[Tensors, None]:
+        stream, last = self._open_stream(call, call.requests[0]), None
+        try:
+            with self._typed_errors(call.patience):
+                async for message in stream:
+                    yield (last := protocol.decode_streamed(message))
+            protocol.check_ended(last)
+        except InvalidRequest as refusal:
+            raise await self._explained(call, refusal) from None
+        finally:
+            stream.cancel()
 
     async def _explained(self, call: Call[Any], refusal: InvalidRequest) -> SlipwayError:
         with suppress(SlipwayError):

@@ -34,6 +34,8 @@ class Call(Generic[T]):
     merge: Callable[[Sequence[Tensors]], T]
     # The requests that those responses show to be needed too. `merge` gets all responses.
     follow_up: Callable[[Sequence[Tensors]], Sequence[Request]] = lambda responses: ()
+    # How many times the client's timeout a stream may take.
+    patience: float = 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str) or not self.model or not self.model.isprintable():

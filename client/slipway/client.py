@@ -4,18 +4,19 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import grpc
 from numpy.typing import ArrayLike
 from tritonclient.grpc import service_pb2
 
-from slipway import calls, completions, pages, protocol, wire
+from slipway import calls, completions, pages, protocol, songs, wire
 from slipway.calls import Arrays, Call
+from slipway.composing import Composing, Trace
 from slipway.connection import READY_POLL_SECONDS, Connection
 from slipway.errors import InvalidRequest, SlipwayError, Unavailable
-from slipway.results import Completion, Decision, ModelStatus, Page, Ranked
+from slipway.results import Completion, Decision, ModelStatus, Page, Ranked, Song
 from slipway.sampling import Prompt, Sampling
 from slipway.schema import Tasks
 from slipway.signature import Signature
@@ -79,6 +80,29 @@ class Caller(ABC):
         """
         return self._run(completions.logprobs(model, prompts, last, stepwise))
 
+    def music(
+        self,
+        model: str,
+        *,
+        lyrics: str = "",
+        tags: str = "",
+        codes: ArrayLike | None = None,
+        **options: "Unpack[Composing]",
+    ) -> Song:
+        """A song for `lyrics` and comma-separated `tags`; or the sound of an earlier one's `codes`.
+
+        The client's timeout counts for each second of it, and for 30 more.
+        """
+        return self._run(
+            songs.music(model, dict(options, lyrics=lyrics, tags=tags, codes=codes), False)
+        )
+
+    def trace_music(
+        self, model: str, asked: Iterable[Mapping[str, Any]], kind: Trace
+    ) -> list[Tensors]:
+        """For checks: the response to each set of `music`'s arguments, with its `trace`."""
+        return self._run(songs.trace(model, asked, kind))
+
     def infer(self, model: str, inputs: Mapping[str, ArrayLike]) -> Arrays:
         """A `tensor` model's outputs by name. No array is converted to another type."""
         return self._run(calls.infer(model, inputs))
@@ -108,18 +132,26 @@ class Client(Connection, Caller):
         self, model: str, prompt: Prompt, **sampling: "Unpack[Sampling]"
     ) -> Generator[str, None, None]:
         """`generate`'s text, a piece at a time. Closing the iterator cancels the work."""
-        call, last = completions.generate(model, prompt, sampling, stream=True), None
-        responses = self._open_stream(call, call.requests[0])
-        try:
-            with self._typed_errors():
-                for message in responses:
-                    if piece := completions.piece(last := protocol.decode_streamed(message)):
-                        yield piece
-            protocol.check_ended(last)
-        except InvalidRequest as refusal:
-            raise self._explained(call, refusal) from None
-        finally:
-            responses.cancel()
+        call = completions.generate(model, prompt, sampling, stream=True)
+        with closing(self._responses(call)) as responses:
+            for response in responses:
+                if piece := completions.piece(response):
+                    yield piece
+
+    def stream_music(
+        self,
+        model: str,
+        *,
+        lyrics: str = "",
+        tags: str = "",
+        codes: ArrayLike | None = None,
+        **options: "Unpack[Composing]",
+    ) -> Generator[Song, None, None]:
+        """`music` in pieces, as frames and windows are done. Closing the iterator cancels it."""
+        call = songs.music(model, dict(options, lyrics=lyrics, tags=tags, codes=codes), True)
+        with closing(self._responses(call)) as responses:
+            for response in responses:
+                yield songs.join([response])
 
     def wait_ready(self, timeout: float = 60.0) -> None:
         """Return once the server has loaded its models, or raise `Unavailable`."""
@@ -161,11 +193,23 @@ class Client(Connection, Caller):
         try:
             if self._is_in_doubt(call) and (signature := self._fetch_signature(call.model)):
                 signature.check(call.requests[0].inputs)
-            with self._typed_errors():
+            with self._typed_errors(call.patience):
                 responses = self._exchange(call, call.requests)
                 return call.merge(responses + self._exchange(call, call.follow_up(responses)))
         except InvalidRequest as refusal:
             raise self._explained(call, refusal) from None
+
+    def _responses(self, call: Call[Any]) -> Generator[Tensors, None, None]:
+        stream, last = self._open_stream(call, call.requests[0]), None
+        try:
+            with self._typed_errors(call.patience):
+                for message in stream:
+                    yield (last := protocol.decode_streamed(message))
+            protocol.check_ended(last)
+        except InvalidRequest as refusal:
+            raise self._explained(call, refusal) from None
+        finally:
+            stream.cancel()
 
     def _explained(self, call: Call[Any], refusal: InvalidRequest) -> SlipwayError:
         with suppress(SlipwayError):

@@ -97,7 +97,9 @@ class Connection:
         parse = service_pb2.ModelStreamInferResponse.FromString
         # One message and the end of the caller's side look the same to the server either way.
         start = self._channel.unary_stream(protocol.STREAM_METHOD, response_deserializer=parse)
-        return start(protocol.encode(call, request), **self._settings())
+        return start(
+            protocol.encode(call, request), **self._settings(self._timeout * call.patience)
+        )
 
     def _is_in_doubt(self, call: Call[Any]) -> bool:
         """Whether a `tensor` call must be checked against the model's signature as it is now.
@@ -122,11 +124,11 @@ class Connection:
         }
 
     @contextmanager
-    def _typed_errors(self) -> Iterator[None]:
+    def _typed_errors(self, patience: float = 1) -> Iterator[None]:
         try:
             yield
         except grpc.RpcError as error:
-            raise protocol.translate(error, self.address, self._timeout) from None
+            raise protocol.translate(error, self.address, self._timeout * patience) from None
 
     def _not_ready(self, timeout: float) -> Unavailable:
         return Unavailable(f"The server at {self.address} was not ready within {timeout:g} s.")

@@ -79,7 +79,7 @@ def decode_streamed(message: Message) -> wire.Tensors:
 
 def check_ended(last: wire.Tensors | None) -> wire.Tensors:
     """A server that is stopping can close a stream in good order, with its answer unfinished."""
-    if last is None or last.keys() <= {"text_output"}:
+    if last is None or last.keys().isdisjoint({"finish_reason", "logprobs"}):
         raise Unavailable("The server closed the stream before its end.")
     return last
 

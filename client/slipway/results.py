@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 
 @dataclass(frozen=True)
 class Ranked:
@@ -64,6 +67,20 @@ class Completion:
     # "stop" for an end token or a stop string, and "length" for `max_tokens`.
     finish_reason: str
     prompt_tokens: int
+
+
+@dataclass(frozen=True, eq=False)
+class Song:
+    """A whole song, or a piece of one. Pieces join along the last axis."""
+
+    # [2, samples]: left and right, with 1 as full scale.
+    audio: NDArray[np.float32]
+    sample_rate: int
+    # [books, frames]. In a stream they come ahead of their audio.
+    codes: NDArray[np.int32]
+    seed: int
+    # "stop" if the model ended it, and "length" for `seconds`. None in a piece before the last.
+    finish_reason: str | None
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ class Message(TypedDict):
 
 
 Prompt = str | Sequence[Message] | Sequence[Mapping[str, str]]
+# Whether a value will do, and what it must be.
+Rule = tuple[Callable[[Any], bool], str]
 
 
 class Sampling(TypedDict, total=False):
@@ -37,7 +39,7 @@ class Sampling(TypedDict, total=False):
     ignore_eos: bool
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return type(value) is int or (isinstance(value, float) and math.isfinite(value))
 
 
@@ -50,29 +52,29 @@ def _is_stop(value: Any) -> bool:
     )
 
 
-_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+RULES: dict[str, Rule] = {
     "max_tokens": (lambda v: type(v) is int and v >= 1, "a whole number from 1"),
-    "temperature": (lambda v: _is_number(v) and 0 <= v <= 100, "from 0 to 100"),
+    "temperature": (lambda v: is_number(v) and 0 <= v <= 100, "from 0 to 100"),
     "top_k": (lambda v: type(v) is int and v >= -1, "a whole number from -1"),
-    "top_p": (lambda v: _is_number(v) and 0 < v <= 1, "above 0 and at most 1"),
-    "repetition_penalty": (lambda v: _is_number(v) and 0.01 <= v <= 100, "from 0.01 to 100"),
+    "top_p": (lambda v: is_number(v) and 0 < v <= 1, "above 0 and at most 1"),
+    "repetition_penalty": (lambda v: is_number(v) and 0.01 <= v <= 100, "from 0.01 to 100"),
     "seed": (lambda v: type(v) is int and abs(v) < 1 << 64, "a whole number of up to 64 bits"),
     "stop": (_is_stop, f"up to {MAX_STOPS} strings of 1 to {MAX_STOP_CHARACTERS} characters"),
     "ignore_eos": (lambda v: type(v) is bool, "true or false"),
 }
 
 
-def check(options: object) -> dict[str, Any]:
+def check(
+    options: object, rules: Mapping[str, Rule] = RULES, task: str = "generate"
+) -> dict[str, Any]:
     """Those that are set. None stands for one that is not."""
     if not isinstance(options, Mapping):
-        raise InvalidRequest("sampling_parameters must be a JSON object.")
+        raise InvalidRequest(f"The options of {task} must be a JSON object.")
     given = {name: value for name, value in options.items() if value is not None}
     for name, value in given.items():
-        if name not in _RULES:
-            raise InvalidRequest(
-                f"Unknown option {name!r:.60}; generate takes {', '.join(_RULES)}."
-            )
-        holds, wanted = _RULES[name]
+        if name not in rules:
+            raise InvalidRequest(f"Unknown option {name!r:.60}; {task} takes {', '.join(rules)}.")
+        holds, wanted = rules[name]
         if not holds(value):
             raise InvalidRequest(f"{name} is {value!r:.60}; it must be {wanted}.")
     return given

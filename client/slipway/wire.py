@@ -130,6 +130,25 @@ CONTRACTS = {
         options=None,
         streams=True,
     ),
+    "music": Contract(
+        inputs=(
+            TensorSpec("lyrics", "BYTES", (1,)),
+            TensorSpec("tags", "BYTES", (1,)),
+            TensorSpec("options", "BYTES", (1,)),
+            TensorSpec("stream", "BOOL", (1,)),
+            TensorSpec("codes", "INT32", (-1, -1)),
+        ),
+        outputs=(
+            TensorSpec("audio", "FP32", (2, -1)),
+            TensorSpec("codes", "INT32", (-1, -1)),
+            TensorSpec("sample_rate", "INT32", (1,)),
+            TensorSpec("seed", "UINT32", (1,)),
+            TensorSpec("finish_reason", "BYTES", (1,)),
+            TensorSpec("trace", "FP32", (-1, -1, -1)),
+        ),
+        options={},
+        streams=True,
+    ),
     # Its tensors are the model's own (see signature).
     "tensor": Contract(inputs=(), outputs=(), options={}),
 }

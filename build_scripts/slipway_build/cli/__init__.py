@@ -8,7 +8,16 @@ import sys
 import click
 
 from slipway.errors import SlipwayError
-from slipway_build.cli import building, calling, deciding, generating, inferring, reading, serving
+from slipway_build.cli import (
+    building,
+    calling,
+    composing,
+    deciding,
+    generating,
+    inferring,
+    reading,
+    serving,
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -24,6 +33,7 @@ for _command in (
     deciding.decide,
     reading.ocr,
     generating.generate,
+    composing.music,
     inferring.infer,
 ):
     slipway.add_command(_command)

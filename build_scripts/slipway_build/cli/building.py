@@ -45,7 +45,8 @@ def _by_role(_: click.Context, __: click.Parameter, flags: list[str]) -> dict[st
 @click.option("--name", help="The model's name.  [default: the last part of SOURCE, or the task]")
 @options.repo
 @click.option(
-    "--task", help="embed, rerank, classify, decide, ocr, generate or tensor.  [default: detected]"
+    "--task",
+    help="embed, rerank, classify, decide, ocr, generate, music or tensor.  [default: detected]",
 )
 @click.option(
     "--part",
@@ -53,7 +54,8 @@ def _by_role(_: click.Context, __: click.Parameter, flags: list[str]) -> dict[st
     multiple=True,
     metavar="ROLE=SOURCE",
     callback=_by_role,
-    help="In place of SOURCE, each piece of a pipeline: det, rec and orient for ocr.",
+    help="In place of SOURCE, each piece of a pipeline: det, rec and orient for ocr; "
+    "generator, codec and tokenizer for music.",
 )
 @click.option("--revision", help="A hub branch, tag or commit.  [default: the recipe's, else main]")
 @click.option("--target", help="cpu or gpu.  [default: cpu]")
@@ -73,6 +75,18 @@ def _by_role(_: click.Context, __: click.Parameter, flags: list[str]) -> dict[st
 @click.option("--tolerance", type=float, help="Replace the gate's limit. This is recorded.")
 @click.option("--max-tokens", type=int, help="Change the checkpoint's length limit.")
 @click.option("--cache-mb", type=int, help="For generate: the KV cache's size.  [default: 1024]")
+@click.option(
+    "--weights", help="For music: native, f32, f16, bf16 or q8_0.  [default: by the gate]"
+)
+@click.option("--generator-weights", help="The same, for the generator alone.")
+@click.option("--codec-weights", help="The same, for the codec alone.")
+@click.option("--generator-mb", type=int, help="For music: the generator's memory, with its cache.")
+@click.option("--codec-mb", type=int, help="For music: the codec's memory.")
+@click.option(
+    "--memory-saver/--no-memory-saver",
+    default=None,
+    help="For music: keep one part loaded at a time.",
+)
 def build(
     source: str | None, name: str | None, repo: Path, samples: Path | None, **flags: Any
 ) -> None:

@@ -19,6 +19,7 @@ from slipway_backend.generate.prompts import compile_template
 from slipway_backend.networks.weights_file import SUFFIX
 from slipway_backend.tasks.generate import GRAPH, MOST_LOGPROB_VALUES, TOKENIZER, Settings
 from slipway_build.decoders import delegates, memory, reference, storage, weights
+from slipway_build.decoders.stored import Stored
 from slipway_build.gate import Probe
 from slipway_build.loading import loading
 from slipway_build.progress import step
@@ -35,7 +36,9 @@ _GATE_TOKENS, _SCORED, _PASSAGE = 2000, 125, 160
 _LONG, _LONGEST = 1024, 4500
 _STORED_TOKENS = 16
 # One stream takes all the cores: a step's time goes on reading weights, which its sequences share.
-_ALL_CORES = 1024
+ALL_CORES = 1024
+# Of the fp32 weights, at most: two candidates are loaded at once.
+_COPIES = 2.5
 _TIMED_CALLS, _TIMED_TOKENS = 4, 16
 
 
@@ -46,7 +49,8 @@ class Decoder:
         self._files = [file for file in source.files() if file.suffix == SUFFIX]
         if not self._files:
             raise SlipwayError(f"{source.label} has no model*.safetensors. Save it in that format.")
-        memory.check(source.label, self._files)
+        in_fp32 = 4 * Stored(self._files, blueprint.adapter).parameters
+        memory.require(source.label, _COPIES * in_fp32 + memory.BESIDES)
         for _ in weights.convert(self._files, blueprint):  # refuses a misfit before the long steps
             pass
         self.reference, adapter = reference.name(blueprint), blueprint.adapter
@@ -122,7 +126,7 @@ class Decoder:
                 {},
                 [TOKENIZER],
                 {GRAPH: Limits([])},
-                narrowest_stream=_ALL_CORES,
+                narrowest_stream=ALL_CORES,
             )
             for choice in choices
         }

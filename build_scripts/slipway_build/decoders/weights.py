@@ -92,7 +92,7 @@ class _Converter:
             weights = take(
                 f"{owner}.{module}.weight", heads * (latent.plain_size + turning), columns
             )
-            return _paired_by_halves(weights.reshape(heads, -1, columns), turning).flatten(0, 1)
+            return paired_by_halves(weights.reshape(heads, -1, columns), turning).flatten(0, 1)
 
         if latent.query_rank:
             first = take(f"{owner}.q_a_proj.weight", latent.query_rank, self._width)
@@ -101,7 +101,7 @@ class _Converter:
         else:
             first = queries("q_proj", self._width)
         shared = take(f"{owner}.kv_a_proj_with_mqa.weight", latent.rank + turning, self._width)
-        yield "qkv", torch.cat([first, _paired_by_halves(shared, turning)])
+        yield "qkv", torch.cat([first, paired_by_halves(shared, turning)])
         yield "kv_norm", self._norm(f"{owner}.kv_a_layernorm", latent.rank)
         up = take(
             f"{owner}.kv_b_proj.weight", heads * (latent.plain_size + output_size), latent.rank
@@ -113,7 +113,7 @@ class _Converter:
         yield "v_up", values.contiguous()
 
 
-def _paired_by_halves(weights: Tensor, turning: int) -> Tensor:
-    """DeepSeek turns each of its last rows with the next. A product does not mind their order."""
+def paired_by_halves(weights: Tensor, turning: int) -> Tensor:
+    """For last rows that each turn with the next. Attention does not mind their order."""
     plain, turned = weights[..., :-turning, :], weights[..., -turning:, :]
     return torch.cat([plain, turned[..., 0::2, :], turned[..., 1::2, :]], -2)

@@ -19,7 +19,7 @@ from slipway.wire import CONTRACTS, method
 from slipway_build.source import Source
 
 if TYPE_CHECKING:
-    from slipway_backend.manifest import Precision
+    from slipway_backend.manifest import Precision, Verdict
     from slipway_build.gate import Probe
     from slipway_build.recipe import Recipe
 
@@ -30,7 +30,10 @@ Sample = Any
 
 SAMPLES_FOLDER = Path(__file__).parent.parent / "samples"
 # The tasks that are pipelines: each part's role, and whether it is needed.
-PARTS = {"ocr": {"det": True, "rec": True, "orient": False}}
+PARTS = {
+    "ocr": {"det": True, "rec": True, "orient": False},
+    "music": {"generator": True, "codec": True, "tokenizer": True},
+}
 
 
 class Comparison(NamedTuple):
@@ -89,9 +92,11 @@ class Variant:
     # Sets it apart from the choice's other variants.
     detail: str = ""
     # Writes a slower one, to be tried if this one fails the gate.
-    safer: "Callable[[], Variant] | None" = None
+    safer: "Callable[[Verdict], Variant | None] | None" = None
     # The roles of the graphs that would not gain from width, where others do.
     narrow_graphs: tuple[str, ...] = ()
+    # If it may differ from the choice's.
+    precision: "Precision | None" = None
 
 
 class Evidence(NamedTuple):
@@ -186,15 +191,16 @@ def for_parts(roles: Collection[str], task: str | None) -> str | None:
         raise SlipwayError(
             f"{task or 'No task'} has {'no' if task else 'a'} part {unknown[0]!r}; {listed}."
         )
-    if missing := [role for role in known if known[role] and role not in roles]:
+    missing = [role for role in known if known[role] and role not in roles]
+    if missing and (roles or task != "music"):  # whose parts may lie in one folder
         flags = " ".join(f"--part {role}=SOURCE" for role in missing)
         raise SlipwayError(f"{task} is built from parts, and lacks some. Pass {flags}.")
     return task
 
 
 def detect(source: Source) -> str:
-    # A graph file has no config for the other tasks to read.
-    for name in sorted(CONTRACTS, key=lambda name: name != "tensor"):
+    # The first two may have no config for the other tasks to read.
+    for name in dict.fromkeys(["tensor", "music", *CONTRACTS]):
         if get(name).matches(source):
             return name
     architectures = ", ".join(source.architectures()) or "of no stated architecture"

@@ -101,5 +101,5 @@ def _mixed(plain: Variant, graph: Path, mixes: Sequence[Mix]) -> Variant:
         plain,
         graphs={GRAPH: worker.call(mix.write, graph).name},
         detail="" if mix.exact is None else f"({mix.share:.0%} in fp32)",
-        safer=(lambda: _mixed(plain, graph, safer)) if safer else None,
+        safer=(lambda _: _mixed(plain, graph, safer)) if safer else None,
     )

@@ -19,7 +19,7 @@ def variant(folder: Path, full: Variant, halve_file: bool) -> Variant:
             worker.call(write, folder / full.graphs[role], target=folder / file)
         return replace(full, graphs=graphs)
 
-    def safer() -> Variant:
+    def safer(_: object) -> Variant:
         mixed = converted("mixed", partial(half.convert, precision="bf16"))
         return replace(mixed, detail="(products only)")
 

@@ -1,0 +1,1 @@
+"""HeartMuLa: a generator writes frames of codes, and a codec turns them into sound."""

@@ -1,0 +1,1 @@
+"""Reads a HeartMuLa checkpoint, and writes it as the `music` task runs it."""
