@@ -4,7 +4,7 @@ PEERS := benchmarks/.work/peers
 GENERATORS := benchmarks/.work/generators
 PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test check test-gpu bench bench-tensor bench-decide bench-ocr bench-generate clean
+.PHONY: setup demo test check test-gpu bench bench-tensor bench-decide bench-ocr bench-generate bench-music clean
 
 setup: .venv/installed
 
@@ -42,6 +42,9 @@ bench-ocr: setup $(PEERS)/installed
 
 bench-generate: setup $(GENERATORS)/installed
 	$(BIN)/python benchmarks/generate.py --peer-python $(GENERATORS)/bin/python $(ARGS)
+
+bench-music: setup
+	$(BIN)/python benchmarks/music.py $(ARGS)
 
 clean:
 	rm -rf .venv benchmarks/.work

@@ -106,18 +106,20 @@ def fastest(settings: Mapping[str, Contestant], course: Course) -> str:
     return min(seconds, key=seconds.get)
 
 
-def race(contestants: Mapping[str, Contestant], course: Course, rounds: int) -> str:
+def race(
+    contestants: Mapping[str, Contestant], course: Course, rounds: int, warm: int = _WARM_ROUNDS
+) -> str:
     """A Markdown table of speeds, of the first one's ratio to each, and of the worst error seen."""
     rates = {name: [] for name in contestants}
     errors = dict.fromkeys(contestants, 0.0)
-    for seed in range(_WARM_ROUNDS + rounds):
-        note(f"  round {seed + 1} of {_WARM_ROUNDS + rounds}")
+    for seed in range(warm + rounds):
+        note(f"  round {seed + 1} of {warm + rounds}")
         items = course.draw(1000 + seed)
         for name in list(contestants)[:: -1 if seed % 2 else 1]:
             time.sleep(_PAUSE_SECONDS)
             answers, seconds = contestants[name](items)
             errors[name] = np.max([errors[name], *course.errors(items, answers)])
-            if seed >= _WARM_ROUNDS:
+            if seed >= warm:
                 rates[name].append(course.size(items) / seconds)
     header = f"| | {course.unit} a second | Slipway's ratio | Worst {course.metric} |"
     lines, ours = [header, "|---|---|---|---|"], next(iter(rates.values()))

@@ -101,6 +101,17 @@ def test_the_waveform_agrees_in_pieces_of_any_size(built, engine, piece_values, 
         assert distance(np.concatenate([*decoder.decode(latents.T, 1)]), wanted[:1920]) < 1e-4
 
 
+def test_heartlibs_latents_give_its_audio(built, monkeypatch):
+    def solve(self, codes, window, earlier, flow):
+        yield
+        return EXPECTED["codec_latents"][window]
+
+    monkeypatch.setattr(Codec, "solve", solve)
+    with serving(*built) as submit:
+        audio = submit(codes=EXPECTED["codec_codes"]).result(60)["audio"]
+    np.testing.assert_allclose(audio[:, ::101], EXPECTED["audio_every_101st"], atol=1e-5)
+
+
 @pytest.mark.parametrize("is_recorded", [False, True])
 def test_pytorch_agrees(built, is_recorded, monkeypatch):
     if is_recorded:

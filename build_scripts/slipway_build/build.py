@@ -83,7 +83,11 @@ def reference_probes(repository: Repository, name: str, samples: Path) -> list[P
     shapes = served and {name: str(span) for name, span in served.ranges.items()}
     recipe = recipe.model_copy(update={"samples": str(samples.absolute()), "shapes": shapes})
     task = tasks.get(manifest.deployment.task)
-    with step("Taking reference answers"), closing(task.load(found, recipe)) as checkpoint:
+    with (
+        workspace.scratch(),
+        step("Taking reference answers"),
+        closing(task.load(found, recipe)) as checkpoint,
+    ):
         return checkpoint.sample_probes()
 
 

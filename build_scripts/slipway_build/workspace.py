@@ -20,6 +20,11 @@ def cache() -> Path:
     return folder.resolve()
 
 
+def scratch_folder() -> Path:
+    """It is there only within `scratch`."""
+    return cache() / "build-in-progress"
+
+
 @contextmanager
 def scratch() -> Iterator[Path]:
     """A folder held by one build at a time: two at once would spoil both's timings."""
@@ -29,7 +34,7 @@ def scratch() -> Iterator[Path]:
     except filelock.Timeout:
         say("Waiting for another build to finish.")
         lock.acquire()
-    work = cache() / "build-in-progress"
+    work = scratch_folder()
     try:
         shutil.rmtree(work, ignore_errors=True)  # of a build that was killed
         work.mkdir(mode=0o700)

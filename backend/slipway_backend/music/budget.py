@@ -17,7 +17,7 @@ WEIGHT_BYTES: dict[Precision, float] = {"f32": 4, "f16": 2, "bf16": 2, "int8": 1
 _FEWEST_BLOCKS, _USUAL_CONTEXTS = 2 * 512 // BLOCK, 4
 # An engine's working memory, from measurements on a CPU: bytes for each of a run's tokens and
 # channels, for each value of a waveform's piece, and whatever the size.
-_CHANNEL_BYTES, _PIECE_BYTES, _ENGINE_BYTES = 120, 120, 96 * _MIB
+_CHANNEL_BYTES, _PIECE_BYTES, _ENGINE_BYTES = 120, 160, 96 * _MIB
 
 
 class Sizes(Record):

@@ -52,11 +52,15 @@ class Music:
             queue_requests=recipe.queue_requests or _QUEUE_REQUESTS,
         )
         self._ladders = {role: self._ladder(role) for role in _PART_NAMES}
-        sizes = [
-            getattr(self._files.sizes, r) * budget.WEIGHT_BYTES[own[0]]
-            for r, own in self._ladders.items()
-        ]
-        memory.require(source.label, sum(sizes) + memory.BESIDES)
+        self._reference: dict[str, Precision] = {**self._files.native, ESTIMATOR: "f32"}
+
+        def size(role: str, precision: Precision) -> float:
+            return float(getattr(self._files.sizes, role) * budget.WEIGHT_BYTES[precision])
+
+        # The reference holds one part at a time.
+        candidate = sum(size(role, ladder[0]) for role, ladder in self._ladders.items())
+        largest = max(candidate, *(size(*part) for part in self._reference.items()))
+        memory.require(source.label, largest + 2 * memory.BESIDES)
 
     def evidence(self) -> Evidence:
         bundled, own = read_samples(BUNDLED_SONGS), self._own_songs()
@@ -142,8 +146,8 @@ class Music:
 
     def _ask_reference(self, ask: Callable[..., T], *songs: list[Arguments]) -> T:
         """It is the served code on PyTorch, which widens the weights as it reads them."""
-        with tempfile.TemporaryDirectory(prefix="reference-", dir=workspace.cache()) as name:
-            graphs = self._files.write(Path(name), {**self._files.native, ESTIMATOR: "f32"})
+        with tempfile.TemporaryDirectory(dir=workspace.scratch_folder()) as name:
+            graphs = self._files.write(Path(name), self._reference)
             unbounded = {"generator_mb": None, "codec_mb": None, "queue_requests": _QUEUE_REQUESTS}
             deployment = Deployment(
                 task="music",

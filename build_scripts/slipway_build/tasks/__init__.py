@@ -200,7 +200,7 @@ def for_parts(roles: Collection[str], task: str | None) -> str | None:
 
 def detect(source: Source) -> str:
     # The first two may have no config for the other tasks to read.
-    for name in dict.fromkeys(["tensor", "music", *CONTRACTS]):
+    for name in dict.fromkeys(["music", "tensor", *CONTRACTS]):
         if get(name).matches(source):
             return name
     architectures = ", ".join(source.architectures()) or "of no stated architecture"

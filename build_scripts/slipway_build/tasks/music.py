@@ -27,7 +27,9 @@ _LOAD_TEST_SECONDS = 2
 
 
 def matches(source: Source) -> bool:
-    if source.has("config.json") and not source.has("modules.json"):
+    if source.graph_files:
+        return False
+    if source.has("config.json"):
         return source.config().get("model_type") in ("heartmula", "heartcodec")
     return source.has("gen_config.json")
 
