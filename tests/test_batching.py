@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import checkpoints
 from slipway import SlipwayError
 from slipway.wire import Request
-from slipway_backend import mapped_files
+from slipway_backend import unused_memory
 from slipway_backend.cores import CoreShare, Threads
 from slipway_backend.manifest import Manifest
 from slipway_backend.tasks import Resources, embed
@@ -220,6 +220,6 @@ def test_released_weights_leave_memory_and_come_back(tmp_path):
     read, changed = np.load(tmp_path / "read.npy", "r"), np.load(tmp_path / "changed.npy", "c")
     changed += read
     assert resident() >= read.nbytes
-    mapped_files.release(tmp_path.resolve())
+    unused_memory.release(tmp_path.resolve())
     assert resident() == 0
     assert (read.sum(), changed.sum()) == (1 << 20, 2 << 20)

@@ -249,5 +249,5 @@ def test_what_cannot_be_built_is_refused(build, sources, tmp_path, monkeypatch):
     with pytest.raises(SlipwayError, match="generate has no split layout"):
         build(*options, "--layout", "split")
     monkeypatch.setattr(memory, "available", lambda: 1e9)
-    with pytest.raises(SlipwayError, match=r"needs about 4.0 GB of memory; 1.0 GB is free"):
+    with pytest.raises(SlipwayError, match=r"needs about 2.0 GB of memory; 1.0 GB is free"):
         build(*options)

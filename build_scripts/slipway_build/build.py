@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from slipway import Client, SlipwayError, wire
+from slipway_backend import unused_memory
 from slipway_backend.manifest import Candidate, Deployment, Manifest, NewerFormat
 from slipway_build import (
     cache_key,
@@ -169,6 +170,7 @@ def _make(plan: Plan, work: Path) -> Path:
         workload, limit, notes = checkpoint.workload(), checkpoint.limit, checkpoint.notes()
         reference, graph = checkpoint.reference, checkpoint.graph
     del checkpoint  # candidates need the memory
+    unused_memory.trim()
 
     with trial.Contest(graphs, evidence.gate, limit, workload) as contest:
         entries = [

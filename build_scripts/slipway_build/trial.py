@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slipway.errors import Overloaded, SlipwayError
+from slipway_backend import unused_memory
 from slipway_backend.manifest import Candidate, Deployment, Verdict
 from slipway_build import gate, local, tasks, worker
 from slipway_build.gate import Probe
@@ -40,6 +41,9 @@ class Contestant:
 
     def gate(self, probes: Sequence[Probe], limit: float) -> Verdict:
         return gate.run(self._caller, "candidate", self._task, probes, limit)
+
+    def trim(self) -> None:
+        unused_memory.trim()
 
     def items_per_second(self) -> float:
         items, started = 0, time.perf_counter()
@@ -80,6 +84,7 @@ class Contest(ExitStack):
                     worker.hosting(Contestant, self._folder, deployment, self._workload)
                 )
                 verdict = contestant.gate(self._probes, self._limit)
+                contestant.trim()  # of the probes and its answers
                 speed = self._speed(contestant)
             except SlipwayError as error:
                 return loser(choice, str(error))

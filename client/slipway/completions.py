@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from slipway import sampling, wire
 from slipway.calls import Call, check_list
-from slipway.errors import InvalidRequest
 from slipway.results import Completion
 from slipway.sampling import Prompt
 from slipway.wire import Floats, Request, Tensors
@@ -47,8 +46,7 @@ def logprobs(
         return [response["logprobs"].copy() for response in responses]
 
     check_list("prompts", prompts, "strings, or of lists of messages")
-    if type(last) is not int or not 1 <= last < 1 << 31:
-        raise InvalidRequest(f"last is {last!r:.60}; it must be a whole number from 1.")
+    wire.check_counts(last=last)
     asked = {"logprobs_of_last": np.array([last], np.int32), "stream": np.array([stepwise])}
     return Call(model, "generate", [Request({**_prompt(p), **asked}) for p in prompts], merge)
 

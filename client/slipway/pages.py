@@ -29,7 +29,7 @@ def ocr(
 ) -> Call[list[Page]]:
     """The first responses hold one page of each file, and say how many more there are."""
     most = wire.MAX_PAGES_IN_A_FILE if max_pages is None else max_pages
-    wire.check_pages(first_page, most)
+    wire.check_counts(first_page=first_page, max_pages=most)
     check_list("images", images, "paths or of files' bytes")
     files = list(images)
 

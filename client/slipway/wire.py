@@ -177,8 +177,8 @@ def check_options(task: str, options: Mapping[str, object]) -> None:
             )
 
 
-def check_pages(first_page: int, max_pages: int) -> None:
-    for name, value in {"first_page": first_page, "max_pages": max_pages}.items():
+def check_counts(**counts: int) -> None:
+    for name, value in counts.items():
         if type(value) is not int or not 1 <= value < 1 << 31:
             raise InvalidRequest(f"{name} is {value!r:.60}; it must be a whole number from 1.")
 

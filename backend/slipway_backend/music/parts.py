@@ -1,11 +1,10 @@
 """Loads the generator and the codec: both at once, or only the one that is in use."""
 
-import ctypes
-import gc
 from collections.abc import Mapping
 
 import numpy as np
 
+from slipway_backend import unused_memory
 from slipway_backend.engines import Compiler
 from slipway_backend.music.codec import Codec
 from slipway_backend.music.generator import Draft, Generator
@@ -64,7 +63,6 @@ class Parts:
             self._release()
 
     def _release(self) -> None:
-        gc.collect()
         for compiler in self._compilers.values():
             compiler.weights.release()
-        ctypes.CDLL(None).malloc_trim(0)  # glibc would keep what was freed
+        unused_memory.trim()

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from slipway import wire
 from slipway.errors import SlipwayError
-from slipway_backend import engines, mapped_files
+from slipway_backend import engines, unused_memory
 from slipway_backend.cores import Threads
 from slipway_backend.manifest import Deployment
 from slipway_backend.networks.weights_file import SUFFIX, Weights
@@ -82,7 +82,7 @@ class Model:
         self._name = deployment.task
         self._task: Task = import_module(f"{__name__}.{deployment.task}").load(resources)
         if not remote:
-            mapped_files.release(folder.resolve())  # the task has warmed its graphs up
+            unused_memory.release(folder.resolve())  # the task has warmed its graphs up
 
     def submit(
         self,

@@ -126,7 +126,7 @@ def _open(request: Request) -> dict[int, Document]:
     files, options = request.inputs["images"], request.options
     first_index, first_page = int(options.get("first_index", 0)), int(options.get("first_page", 1))
     most = int(options.get("max_pages", wire.MAX_PAGES + 1))
-    wire.check_pages(first_page, most)
+    wire.check_counts(first_page=first_page, max_pages=most)
     if not 0 <= first_index < 1 << 30:
         raise InvalidRequest(f"first_index is {first_index}; it must be from 0 to {1 << 30:,}.")
     if (size := sum(map(len, files))) > wire.MAX_FILE_BYTES:

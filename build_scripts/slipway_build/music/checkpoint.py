@@ -33,7 +33,7 @@ Ladders = Mapping[str, Sequence[Precision]]
 
 
 class Music:
-    reference = "Slipway's own graphs, which its tests hold to heartlib's outputs,"
+    reference = "Slipway's own graphs (its tests hold them to heartlib's outputs)"
     graph = "HeartMuLa"
 
     def __init__(self, source: Source, recipe: Recipe) -> None:

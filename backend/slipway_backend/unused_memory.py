@@ -1,10 +1,17 @@
-"""Lets go of weights that an engine has mapped, read once and copied into a layout of its own."""
+"""Gives memory back: weights that an engine has copied into a layout of its own, and garbage."""
 
 import ctypes
+import gc
 import mmap
 from pathlib import Path
 
 _libc = ctypes.CDLL(None)
+
+
+def trim() -> None:
+    """glibc would keep what was freed."""
+    gc.collect()
+    _libc.malloc_trim(0)
 
 
 def release(folder: Path) -> None:
