@@ -16,13 +16,14 @@ import torch
 import transformers
 
 import corpus
-from race import OURS, Course, Peer, as_callers, build, fastest, note, race
+from race import OURS, Course, Peer, as_callers, build, note, race
 from slipway import AsyncClient
 from slipway_build import launcher, source
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # By the number of streams.
-REQUESTS = {1: 4, 4: 12, 16: 32}
+REQUESTS = {1: 2, 4: 8, 16: 16}
+ROUNDS = {"distinct": 5, "mixed": 3}
 _JUDGED_REPLIES = 3
 
 
@@ -89,27 +90,17 @@ def served(address: str, is_streamed: bool, streams: int, items: list):
     return asyncio.run(run())
 
 
-def tuned_peers(peer: Peer, streams: int, shares: bool, course: Course) -> dict:
+def peers(peer: Peer, streams: int, shares: bool) -> dict:
+    """Which of openvino-genai's settings is best depends on the load, so each has a row."""
     run = partial(peer.run, streams=streams)
-    libraries = [
-        {
-            f"openvino-genai int8, {precision} hint{', prompt lookup' * bool(lookup)}": partial(
-                run, library="openvino-genai", precision=precision, lookup=lookup, reuse=shares
-            )
-            for precision, lookup in product(("bf16", "f32"), (0, 3))
-        },
-        {
-            f"llama.cpp Q8_0{', flash attention' * flash}": partial(
-                run, library="llama.cpp", slots=streams, flash=flash
-            )
-            for flash in (False, True)
-        },
-        {
-            f"transformers {precision}": partial(run, library="transformers", precision=precision)
-            for precision in ("bfloat16", "float32")
-        },
-    ]
-    return {(best := fastest(settings, course)): settings[best] for settings in libraries}
+    genai = partial(run, library="openvino-genai", reuse=shares)
+    return {
+        "openvino-genai, bf16 hint": partial(genai, precision="bf16", lookup=0),
+        "openvino-genai, f32 hint": partial(genai, precision="f32", lookup=0),
+        "openvino-genai, prompt lookup": partial(genai, precision="f32", lookup=3),
+        "llama.cpp": partial(run, library="llama.cpp", slots=streams),
+        "transformers": partial(run, library="transformers", precision="bfloat16"),
+    }
 
 
 def report(contestants: dict, course: Course, rounds: int) -> str:
@@ -123,7 +114,7 @@ def report(contestants: dict, course: Course, rounds: int) -> str:
         return rows, seconds
 
     header, rule, *lines = race(
-        {n: partial(watched, n) for n in contestants}, course, rounds
+        {n: partial(watched, n) for n in contestants}, course, rounds, warm=1
     ).splitlines()
     for place, name in enumerate(contestants):
         first, between = 1000 * np.median(latencies[name], 0)
@@ -135,9 +126,9 @@ def report(contestants: dict, course: Course, rounds: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", required=True)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int)
     parser.add_argument("--streams", type=int, nargs="+", choices=REQUESTS, default=[*REQUESTS])
-    parser.add_argument("--workloads", nargs="+", default=["distinct", "mixed"])
+    parser.add_argument("--workloads", nargs="+", choices=ROUNDS, default=[*ROUNDS])
     arguments = parser.parse_args()
     with ExitStack() as stack:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -163,14 +154,14 @@ def main() -> None:
                 "shortfall, nats",
                 lambda items: sum(i["count"] for i in items),
             )
-            note(f"Tuning the peers for {name} prompts, {streams} at a time")
+            note(f"Racing on {name} prompts, {streams} at a time")
             with Peer(arguments.peer_python, "generate_peers.py", folder, work) as peer:
                 contestants = {
                     OURS: partial(served, whole.address, False, streams),
                     f"{OURS}, streamed": partial(served, streamed.address, True, streams),
-                    **tuned_peers(peer, streams, name == "mixed", course),
+                    **peers(peer, streams, name == "mixed"),
                 }
-                table = report(contestants, course, arguments.rounds)
+                table = report(contestants, course, arguments.rounds or ROUNDS[name])
             print(f"### {name.capitalize()} prompts, {streams} at a time\n\n{table}\n", flush=True)
 
 

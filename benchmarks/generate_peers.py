@@ -73,7 +73,7 @@ class GenAI:
 class LlamaCpp:
     """llama.cpp's batched decoding in Q8_0. As in its server, a slot keeps its last prompt."""
 
-    def __init__(self, source: Path, work: Path, slots: int, flash: bool) -> None:
+    def __init__(self, source: Path, work: Path, slots: int) -> None:
         import llama_cpp as llama
 
         if not (file := work / "model.gguf").exists():
@@ -86,7 +86,6 @@ class LlamaCpp:
         settings.n_ctx, settings.n_seq_max = _CONTEXT * slots, slots
         settings.n_batch = _CONTEXT * slots
         settings.n_threads = settings.n_threads_batch = CORES
-        settings.flash_attn_type = int(flash)
         self._context = llama.llama_init_from_model(model, settings)
         self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         self._batch = llama.llama_batch_init(_CONTEXT * slots, 0, 1)

@@ -3,6 +3,7 @@
 import copy
 import os
 import random
+import re
 import subprocess
 import sys
 from dataclasses import fields, replace
@@ -21,7 +22,7 @@ from slipway_backend.decoder import on_torch
 from slipway_backend.decoder.architecture import Architecture
 from slipway_backend.decoder.step import BLOCK, Chunk, Step
 from slipway_backend.networks import replays
-from slipway_build.decoders import Adapter, Features, delegates, registry, weights
+from slipway_build.decoders import Adapter, Features, delegates, mixing, registry, weights
 
 LONG = 2 * BLOCK + 11
 BLOCKS = 12
@@ -46,6 +47,10 @@ def load(folder, config=None, adapter=None):
     converted = dict(weights.convert([folder / "model.safetensors"], blueprint))
     # As a built model would store it.
     architecture = Architecture.model_validate_json(blueprint.architecture.model_dump_json())
+    return running(architecture, converted)
+
+
+def running(architecture, converted):
     runner = on_torch.DecoderRunner(architecture, converted, torch.float32)
     runner.reserve(BLOCKS)
     return lambda step: runner.run(step._asdict())["logits"], architecture.rotary
@@ -124,6 +129,16 @@ def test_recorded_steps_serve_any_tokens_of_their_padded_shape(saved, kind, monk
     for ids, rows in zip(sequences, found, strict=True):
         np.testing.assert_allclose(rows, decoders.logits(model, ids), atol=2e-4)
     assert len(recorded) == 3
+
+
+@pytest.mark.parametrize("kind", [k for k in KINDS if not re.match("gemma2|deepseek|.*moe", k)])
+def test_mixing_channels_changes_the_weights_and_no_logit(saved, kind):
+    folder, model = saved(kind)
+    blueprint = delegates.read(config_of(folder))
+    plain = dict(weights.convert([folder / "model.safetensors"], blueprint))
+    architecture, named = mixing.mixed(iter(plain.items()), blueprint, 32)
+    assert error_of(running(architecture, mixed := dict(named)), model) < 2e-4
+    assert (mixed["embedding"] - plain["embedding"]).norm() > plain["embedding"].norm()
 
 
 def stepped(runner, ids):

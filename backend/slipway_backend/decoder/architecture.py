@@ -97,6 +97,8 @@ class Architecture(Record):
     # Whether the head is the embedding table.
     is_tied: bool = False
     logit_cap: float | None = None
+    # If not 0, an MLP's inner channels are so many runs, and each is multiplied by `mixer`.
+    mixed_runs: int = 0
 
     @property
     def cached_values(self) -> int:

@@ -109,10 +109,12 @@ class Graph:
         return ops.join([ops.rotate(turned), plain])
 
     def _mlp(self, name: str, x: Tensor) -> Tensor:
-        gate, up = self._ops.halves(self._ops.linear(f"{name}.gate_up", x))
-        return self._ops.linear(
-            f"{name}.down", self._ops.activate(gate, self._architecture.activation) * up
-        )
+        ops = self._ops
+        gate, up = ops.halves(ops.linear(f"{name}.gate_up", x))
+        inner = ops.activate(gate, self._architecture.activation) * up
+        if runs := self._architecture.mixed_runs:
+            inner = ops.unfold(ops.linear("mixer", ops.fold(inner, runs)))
+        return ops.linear(f"{name}.down", inner)
 
     def _experts(self, index: int, x: Tensor, routing: Routing) -> Tensor:
         ops = self._ops

@@ -18,7 +18,7 @@ from slipway_backend.decoder.architecture import Architecture
 from slipway_backend.engines import Runner
 from slipway_backend.manifest import Precision
 from slipway_backend.networks.operators import Program
-from slipway_backend.networks.weights_file import GROUP, Weights
+from slipway_backend.networks.weights_file import Weights
 
 # `import openvino` loads its model converter, which reports the import to an analytics service.
 # We convert nothing with it, and openvino goes on without it if this import fails.
@@ -68,7 +68,7 @@ class Compiler:
     ) -> None:
         self.weights, self._streams = weights, threads.streams
         hint = "bf16" if precision == "bf16" and _has_bf16() else "f32"
-        self._config = _config(hint, GROUP if precision == "int8" else 0, threads)
+        self._config = _config(hint, weights.group if precision == "int8" else 0, threads)
         # By default the cache would be rounded to 8 bits.
         self._config["KV_CACHE_PRECISION"] = "f16" if precision == "int8" else hint
 

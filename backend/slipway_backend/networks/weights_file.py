@@ -18,7 +18,7 @@ from slipway_backend.manifest import Precision
 
 SUFFIX = ".safetensors"
 DESCRIPTION_KEY = "architecture"
-# So many int8 weights share a scale.
+# So many int8 weights share a scale, unless a file has wider groups.
 GROUP = 32
 # numpy has no bf16, so such a matrix comes as its bits.
 BF16_BITS = np.dtype(np.uint16)
@@ -53,6 +53,10 @@ class Weights:
             raise SlipwayError(f"{file.name} is damaged: {error}. Build the model again.") from None
         held = {entry["dtype"] for entry in header.values()}
         self.precision = next(own for kind, (_, own) in _TYPES.items() if kind in held)
+
+    @property
+    def group(self) -> int:
+        return max([GROUP, *(a.shape[2] for a in self.arrays.values() if a.dtype == np.int8)])
 
     def under(self, prefix: str) -> Arrays:
         """By the rest of their names."""

@@ -16,9 +16,10 @@ from slipway.errors import InvalidRequest, SlipwayError
 from slipway.sampling import Prompt
 from slipway_backend.decoder.step import BLOCK
 from slipway_backend.generate.prompts import compile_template
-from slipway_backend.networks.weights_file import SUFFIX
+from slipway_backend.manifest import Precision
+from slipway_backend.networks.weights_file import GROUP, SUFFIX
 from slipway_backend.tasks.generate import GRAPH, MOST_LOGPROB_VALUES, TOKENIZER, Settings
-from slipway_build.decoders import delegates, memory, reference, storage, weights
+from slipway_build.decoders import delegates, memory, mixing, reference, storage, weights
 from slipway_build.decoders.stored import Stored
 from slipway_build.gate import Probe
 from slipway_build.loading import loading
@@ -110,26 +111,31 @@ class Decoder:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         tokenizer.save(str(folder / TOKENIZER))
-        files = {choice.precision: f"{GRAPH}.{choice.precision}{SUFFIX}" for choice in choices}
-        with step("Writing the weights"):
-            for precision, file in files.items():
-                converted = weights.convert(self._files, self._blueprint)
+        files, blueprint = self._files, self._blueprint
+
+        def variant(precision: Precision, wide: Sequence[int]) -> Variant:
+            group = wide[0] if wide else None
+            file = folder / f"{GRAPH}.{precision}{f'.{group}' if group else ''}{SUFFIX}"
+            architecture, converted = blueprint.architecture, weights.convert(files, blueprint)
+            if group:
+                architecture, converted = mixing.mixed(converted, blueprint, group)
+            if not file.exists():
                 storage.write(
-                    folder / file,
-                    converted,
-                    precision,
-                    self._blueprint.architecture.model_dump_json(),
+                    file, converted, precision, architecture.model_dump_json(), group or GROUP
                 )
-        return {
-            choice: Variant(
-                {GRAPH: files[choice.precision]},
+            return Variant(
+                {GRAPH: file.name},
                 {},
                 [TOKENIZER],
                 {GRAPH: Limits([])},
                 narrowest_stream=ALL_CORES,
+                detail=f"in groups of {group or GROUP}" if precision == "int8" else "",
+                safer=(lambda _: variant(precision, wide[1:])) if group else None,
             )
-            for choice in choices
-        }
+
+        groups = {Choice("openvino", "int8"): mixing.wide_groups(blueprint)}
+        with step("Writing the weights"):
+            return {choice: variant(choice.precision, groups.get(choice, [])) for choice in choices}
 
     def close(self) -> None:
         pass
