@@ -229,6 +229,13 @@ def test_cancelling_stops_either_part_at_its_next_run(built, monkeypatch):
     assert (len(frames), len(runs)) == (5, 3)
 
 
+def test_given_codes_do_not_overtake_a_song(built):
+    with serving(*built) as submit:
+        song = submit(**QUICK, seconds=20)
+        submit(codes=[[0]] * 8, codec_steps=1).result(60)
+        assert song.done()
+
+
 def test_a_failing_codec_fails_its_song_alone(built, monkeypatch):
     spy(monkeypatch, Codec, "solve", lambda self, codes, window, earlier, flow: 1 / flow.seed)
     with serving(*built) as submit:

@@ -43,7 +43,7 @@ def logprobs(
     model: str, prompts: Iterable[Prompt], last: int, stepwise: bool
 ) -> Call[list[Floats]]:
     def merge(responses: Sequence[Tensors]) -> list[Floats]:
-        return [response["logprobs"].copy() for response in responses]
+        return [np.require(response["logprobs"], requirements="W") for response in responses]
 
     check_list("prompts", prompts, "strings, or of lists of messages")
     wire.check_counts(last=last)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,7 +48,9 @@ class Scheduler(Streams[_Work]):
     def _take(self, idle_streams: int) -> _Work:
         self._admit()
         writing = [song for song in self._running if not song.is_written]
-        rendering = [song for song in self._running if song.can_render]
+        # Given codes wait for the songs before them, or a flow of them would stop the generator.
+        due = list(takewhile(lambda song: song.is_written, self._running))
+        rendering = [s for s in self._running if s.can_render and (s.draft.prompt or s in due)]
         if rendering and not (self._parts.saves_memory and writing):
             return _Work(self._render, rendering[:1])
         if reading := [song for song in writing if song.draft.is_reading]:
@@ -102,7 +105,9 @@ class Scheduler(Streams[_Work]):
                 if song in ended and not self._running.pop(song, None):
                     self._waiting.remove(song)
         for song, error in ended.items():
-            if error:
-                song.answer.set_exception(error)
-            else:
+            try:
+                if error:
+                    raise error
                 song.answer.set_result(song.result())
+            except Exception as failure:
+                song.answer.set_exception(failure)
