@@ -223,6 +223,16 @@ def test_gemma2_is_served_by_torch_and_a_closed_stream_frees_its_cache(build, tm
             pieces.close()
 
 
+def test_experts_are_served(build, tmp_path):
+    source, root = decoders.chat_model(tmp_path / "experts", "olmoe"), tmp_path / "models"
+    build(source, "--repo", root, "--engine", "openvino", "--precision", "f32")
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    ids = ids_of(transformers.AutoTokenizer.from_pretrained(source), PROMPT)
+    with launcher.serve(root) as server, Client(server.address) as client:
+        found = client.generate("experts", PROMPT, **FULL)
+    assert found.token_ids == decoders.continuation(model, ids, 40)
+
+
 @pytest.mark.hub
 def test_published_weights_chat_and_stream_whole_characters(build, tmp_path):
     options = ["--name", "chat", "--engine", "openvino", "--precision", "int8"]

@@ -117,7 +117,7 @@ def test_bad_requests_are_refused(client, asked, message):
 @pytest.mark.parametrize("name", ["song.wav", "song.FLAC"])
 def test_the_command_writes_the_song(client, server, tmp_path, name):
     lyrics, song = tmp_path / "lyrics.txt", tmp_path / name
-    lyrics.write_text(WORDS["lyrics"] + "\n", "utf-8-sig", newline="\r\n")
+    lyrics.write_text(WORDS["lyrics"].replace("\n", " \n") + "\n", "utf-8-sig", newline="\r\n")
     command = ["music", "music", "--lyrics", lyrics, "-o", song, "--address", server.address]
     flags = ["--tags", WORDS["tags"], "--top-k", 1, "--seed", 4]
     said = json.loads(slipway(*command, *flags, "--seconds", 1.92, "--json").stdout)

@@ -95,7 +95,7 @@ def test_the_estimator_agrees(built, engine):
 def test_the_waveform_agrees_in_pieces_of_any_size(built, engine, piece_values, monkeypatch):
     monkeypatch.setattr(waveform, "PIECE_VALUES", piece_values)
     own = compiler(built, engine, "sound")
-    decoder = waveform.Waveform(own, built[2].codec)
+    decoder = waveform.Waveform(own, built[2].codec, 6)
     for latents, (wanted,) in zip(EXPECTED["scalar_input"], EXPECTED["scalar_output"], strict=True):
         assert distance(np.concatenate([*decoder.decode(latents.T, 4)]), wanted) < 1e-4
         assert distance(np.concatenate([*decoder.decode(latents.T, 1)]), wanted[:1920]) < 1e-4

@@ -63,10 +63,10 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 
 def read_text(path: Path) -> str:
-    """The whole file, with any kind of line break as a line feed and none at its end."""
+    """The whole file, with line feeds, and no blank space at the end of it or of a line."""
     name, lines, size = _name(path), [], 0
     for _, line in _lines(path, name):
-        lines.append(line)
+        lines.append(line.rstrip())
         if (size := size + len(line) + 1) > MAX_TEXT_BYTES:
             raise SlipwayError(f"{name} is over {MAX_TEXT_BYTES:,} characters long.")
     return "\n".join(lines).rstrip()

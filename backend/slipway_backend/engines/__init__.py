@@ -62,9 +62,9 @@ class Compiler(Protocol):
     def decoder(self, architecture: Architecture, prefix: str = "") -> DecoderRunner: ...
 
     def program(
-        self, program: Program, prefix: str, *shapes: Sequence[int], repeats: bool = True
+        self, program: Program, prefix: str, *shapes: Sequence[int]
     ) -> Callable[..., Floats]:
-        """For one thread at a time, on fp32 arrays. A size of -1 varies; `repeats` if among few."""
+        """For one thread at a time, on fp32 arrays. A size of -1 may have a few values."""
 
 
 class Engine(Protocol):

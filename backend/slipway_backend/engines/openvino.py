@@ -79,7 +79,7 @@ class Compiler:
         )
 
     def program(
-        self, program: Program, prefix: str, *shapes: Sequence[int], repeats: bool = True
+        self, program: Program, prefix: str, *shapes: Sequence[int]
     ) -> Callable[..., Floats]:
         model = on_openvino.model(program, self.weights.under(prefix), shapes)
         request = _core.compile_model(model, "CPU", self._config).create_infer_request()

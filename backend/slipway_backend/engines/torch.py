@@ -43,11 +43,10 @@ class Compiler:
         return DecoderRunner(architecture, self._tensors(prefix), self._dtype)
 
     def program(
-        self, program: Program, prefix: str, *shapes: Sequence[int], repeats: bool = True
+        self, program: Program, prefix: str, *shapes: Sequence[int]
     ) -> Callable[..., Floats]:
         function = partial(program, Operators(self._tensors(prefix), self._dtype))
-        replays = Replays(function, self._device, self._dtype)
-        return replays.replay if repeats else replays.run
+        return Replays(function, self._device, self._dtype).replay
 
     def _tensors(self, prefix: str) -> dict[str, torch.Tensor]:
         return {

@@ -32,7 +32,10 @@ class Flow(NamedTuple):
 class Codec:
     def __init__(self, estimator: Compiler, sound: Compiler, layout: CodecLayout) -> None:
         self._estimate = Estimator(estimator, layout, WINDOW * LATENTS_A_FRAME)
-        self._waveform, self._arrays = Waveform(sound, layout), sound.weights.arrays
+        self._waveform, self._arrays = (
+            Waveform(sound, layout, WINDOW * LATENTS_A_FRAME),
+            sound.weights.arrays,
+        )
         self._width = 2 * layout.latent_width
 
     def solve(self, codes: Codes, window: int, earlier: Floats | None, flow: Flow) -> Work[Floats]:

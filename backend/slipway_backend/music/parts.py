@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from slipway_backend import unused_memory
 from slipway_backend.engines import Compiler
 from slipway_backend.music.codec import Codec
@@ -52,8 +50,6 @@ class Parts:
             self._codec = Codec(
                 self._compilers[ESTIMATOR], self._compilers[SOUND], self._layouts[1]
             )
-            silence = np.zeros((1, 2 * self._layouts[1].latent_width), np.float32)
-            list(self._codec.sound(silence.repeat(2, 0), 1))
             self._release()
         return self._codec
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from math import ceil
 
 import numpy as np
 
@@ -17,36 +18,50 @@ _LEVELS = 9
 
 
 class Waveform:
-    def __init__(self, compiler: Compiler, layout: CodecLayout) -> None:
-        self._layout, stages = layout, layout.upsamplings
-        make = partial(compiler.program, repeats=False)
-        self._widen = make(partial(_widened, layout.lookahead), "first.", (-1, layout.latent_width))
-        widths = [2 * stages[0].channels, *(stage.channels for stage in stages)]
-        self._stages = [
-            (stage, make(partial(_upsampled, stage), f"stage{number}.", (-1, widths[number])))
-            for number, stage in enumerate(stages)
-        ]
+    """Each graph has one shape: an engine would keep buffers and weights for every other."""
+
+    def __init__(self, compiler: Compiler, layout: CodecLayout, length: int) -> None:
+        """For up to `length` latents."""
+        self._length, width = length, 2 * layout.upsamplings[0].channels
+        widened = partial(_widened, layout.lookahead)
+        self._widen = compiler.program(widened, "first.", (length, layout.latent_width))
+        self._stages = []
+        for number, stage in enumerate(layout.upsamplings):
+            length = ceil(length / ceil(length * stage.stride * stage.channels / PIECE_VALUES))
+            shape = (_reach(stage) + length, width)
+            run = compiler.program(partial(_upsampled, stage), f"stage{number}.", shape)
+            self._stages.append(partial(_in_pieces, stage, run, length))
+            length, width = length * stage.stride, stage.channels
 
     def decode(self, latents: Floats, count: int) -> Iterator[Floats]:
         """The samples of the first `count` of [latents, width]."""
-        rounded = np.round(latents[: count + self._layout.lookahead] * _LEVELS) / _LEVELS
-        pieces: Iterable[Floats] = [self._widen(rounded)[:count]]
-        for stage, run in self._stages:
-            pieces = _in_pieces(stage, run, pieces)
+        rounded = np.round(latents * _LEVELS) / _LEVELS
+        pieces: Iterable[Floats] = [self._widen(_padded(rounded, self._length))[:count]]
+        for stage in self._stages:
+            pieces = stage(pieces)
         return (piece[:, 0] for piece in pieces)
 
 
+def _reach(stage: Upsampling) -> int:
+    """How many earlier inputs an output depends on."""
+    return stage.taps - 1 + ceil((stage.kernel - 1) * (sum(stage.dilations) or 1) / stage.stride)
+
+
 def _in_pieces(
-    stage: Upsampling, run: Callable[[Floats], Floats], pieces: Iterable[Floats]
+    stage: Upsampling, run: Callable[[Floats], Floats], length: int, pieces: Iterable[Floats]
 ) -> Iterator[Floats]:
-    """A stage is causal, so a piece needs only the end of the one before."""
-    reach = stage.taps - 1 - (-(stage.kernel - 1) * (sum(stage.dilations) or 1) // stage.stride)
-    length, before = PIECE_VALUES // (stage.channels * stage.stride), None
+    """A stage is causal, so a piece needs the end of the one before, and may be padded after."""
+    reach, before = _reach(stage), None
     for piece in pieces:
-        for part in np.array_split(piece, -(-len(piece) // length)):
+        for part in np.split(piece, range(length, len(piece), length)):
             joined = part if before is None else np.concatenate([before, part])
-            yield run(joined)[-len(part) * stage.stride :]
+            start, stop = (len(joined) - len(part)) * stage.stride, len(joined) * stage.stride
+            yield run(_padded(joined, reach + length))[start:stop]
             before = joined[-reach:].copy()
+
+
+def _padded(x: Floats, length: int) -> Floats:
+    return np.pad(x, [(0, length - len(x)), (0, 0)])
 
 
 def _widened(reach: int, ops: Operators, x: Tensor) -> Tensor:

@@ -89,7 +89,7 @@ def _save(song: Iterable["Song"], file: Path, frames: int, frame_seconds: float)
 
     with meter() as display:
         writing, rendering = (
-            display.add_task(n, total=frames) for n in ("Frames written", "Frames heard")
+            display.add_task(n, total=frames) for n in ("Frames written", "Frames rendered")
         )
         pieces = iter(song)
         piece = next(pieces)
