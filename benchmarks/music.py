@@ -92,8 +92,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--full", action="store_true", help="all the published layers")
     parser.add_argument("--target", choices=("cpu", "gpu"), default="cpu")
-    parser.add_argument("--rounds", type=int, default=3, help="0 leaves the baseline out")
-    parser.add_argument("--seconds", type=float, default=30, help="of the whole song")
+    parser.add_argument("--rounds", type=int, default=2, help="0 leaves the baseline out")
+    parser.add_argument("--seconds", type=float, default=29, help="of the whole song")
     arguments = parser.parse_args()
     with ExitStack() as stack:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
