@@ -191,6 +191,13 @@ def check_text_size(subject: str, text: bytes) -> None:
         )
 
 
+def decode_text(subject: str, content: bytes) -> str:
+    try:
+        return content.decode()
+    except UnicodeDecodeError:
+        raise InvalidRequest(f"{subject} is not valid UTF-8.") from None
+
+
 def encode_text(subject: str, text: str) -> bytes:
     if not isinstance(text, str):
         raise InvalidRequest(f"{subject} is of type {type(text).__name__}; it must be a string.")

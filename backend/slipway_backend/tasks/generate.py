@@ -100,10 +100,7 @@ class Generate:
             text, messages = None, sampling.check_messages(sampling.parse("messages", content))
             ids = self._prompts.of_messages(messages)
         else:
-            try:
-                ids = self._prompts.of_text(text := content.decode())
-            except UnicodeDecodeError:
-                raise InvalidRequest("text_input is not valid UTF-8.") from None
+            ids = self._prompts.of_text(text := wire.decode_text("text_input", content))
         if not content or not ids:
             raise InvalidRequest("The prompt is empty; it must have at least 1 token.")
         if len(ids) >= self._max_tokens:

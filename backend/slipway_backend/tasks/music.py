@@ -101,10 +101,7 @@ class Music:
 def _text(inputs: Tensors, name: str) -> str:
     content: bytes = inputs[name][0] if name in inputs else b""
     wire.check_text_size(name, content)
-    try:
-        return content.decode()
-    except UnicodeDecodeError:
-        raise InvalidRequest(f"{name} is not valid UTF-8.") from None
+    return wire.decode_text(name, content)
 
 
 def load(resources: Resources) -> Music:
