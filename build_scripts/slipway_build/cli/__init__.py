@@ -15,6 +15,7 @@ from slipway_build.cli import (
     deciding,
     generating,
     inferring,
+    load_testing,
     reading,
     serving,
 )
@@ -29,6 +30,7 @@ def slipway() -> None:
 for _command in (
     *building.COMMANDS,
     *serving.COMMANDS,
+    load_testing.load,
     *calling.COMMANDS,
     deciding.decide,
     reading.ocr,
