@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# Triton's Python backend runs on no later release.
+PYTHON ?= python3.12
 BIN := .venv/bin
 PEERS := benchmarks/.work/peers
 GENERATORS := benchmarks/.work/generators
@@ -50,8 +51,9 @@ clean:
 	rm -rf .venv benchmarks/.work
 
 .venv/installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; (3, 10) <= sys.version_info[:2] <= (3, 12) or sys.exit("Slipway needs Python 3.10 to 3.12. Try: make PYTHON=python3.12 $(MAKECMDGOALS)")'
-	$(PYTHON) -m venv .venv
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] != (3, 12))' 2>/dev/null || { \
+	  echo "Triton needs Python 3.12. Install it, as with 'pyenv install 3.12', or pass PYTHON=PATH."; exit 1; }
+	$(PYTHON) -m venv --clear --upgrade-deps .venv
 	@echo "Installing PyTorch, Triton and the engines into .venv. This takes a few minutes."
 	$(BIN)/python $(PIP_INSTALL) --editable '.[dev]'
 	@touch $@

@@ -11,6 +11,7 @@ from harness import QUICK, ROOT, ready_address, refusal, running, slipway
 from slipway_build import triton_install
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
+LATEST = "python3.15"
 
 
 def run(*command, **options):
@@ -68,6 +69,19 @@ def test_the_base_install_calls_a_server(wheel, server, tmp_path):
     assert "[build] extra" in refusal("build", "some/model", **options)
     assert "[serve] extra" in refusal("serve", **options)
     assert "[load] extra" in refusal("load", "embed", **options)
+
+
+@pytest.mark.skipif(not shutil.which(LATEST), reason=f"{LATEST} is not installed")
+def test_the_latest_python_calls_and_loads_a_server(wheel, server, tmp_path):
+    run(LATEST, "-m", "venv", tmp_path, cwd=ROOT)
+    pip(tmp_path, "install", f"{wheel}[all]")
+    options = {"command": [tmp_path / "bin" / "slipway"], "cwd": tmp_path}
+    at = ["--address", server.address]
+    assert "24 values" in slipway("embed", "embed", "x", *at, **options).stdout
+    assert slipway("generate", "generate", "x", "--max-tokens", 4, *at, **options).stdout
+    slipway("load", "embed", "--users", 2, "--seconds", 1, *at, **options)
+    assert "on Python 3.12" in refusal("build", "some/model", **options)
+    assert "on Python 3.12" in refusal("serve", **options)
 
 
 @pytest.mark.hub

@@ -105,10 +105,10 @@ def test_an_unsupported_platform(monkeypatch):
 
 def test_a_missing_libpython(tmp_path):
     # A real stub, made to ask for a library that no system has.
-    stub = next(triton_install._wheel_root().glob("python_backend_stubs/3.10/*"))
+    stub = next(triton_install._wheel_root().glob("python_backend_stubs/3.12/*"))
     orphan = tmp_path / "stub"
-    orphan.write_bytes(stub.read_bytes().replace(b"libpython3.10", b"libpython1.10"))
-    with pytest.raises(SlipwayError, match=r"needs .*libpython1\.10.*apt-get install libpython3"):
+    orphan.write_bytes(stub.read_bytes().replace(b"libpython3.12", b"libpython1.12"))
+    with pytest.raises(SlipwayError, match=r"needs .*libpython1\.12.*apt-get install libpython3"):
         triton_install.check_libraries(orphan, dict(os.environ))
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 from slipway.calls import Call
 from slipway.client import Caller, pipeline
@@ -15,15 +14,13 @@ from slipway_backend.engines import Runner
 from slipway_backend.manifest import Deployment
 from slipway_backend.tasks import Model
 
-T = TypeVar("T")
-
 
 class LocalCaller(Caller):
     def __init__(self, model: Model) -> None:
         self._model = model
         self._lock = threading.Lock()
 
-    def _run(self, call: Call[T]) -> T:
+    def _run[T](self, call: Call[T]) -> T:
         responses = list(pipeline(self._submit, call.requests))
         return call.merge([*responses, *pipeline(self._submit, call.follow_up(responses))])
 

@@ -10,27 +10,24 @@ from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, cast
 
 from slipway.errors import SlipwayError
 from slipway_build import processes
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 4 * 3600
 _MESSAGE_CHARACTERS = 600
 
 
 @contextmanager
-def hosting(make: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+def hosting[**P, T](make: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
     """What `make` returns, with its methods called there. Any failure is a `SlipwayError`."""
     with _start() as remote:
         remote.ask("keep", partial(make, *args, **kwargs))
         yield cast(T, remote)
 
 
-def call(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+def call[**P, T](function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     with _start() as remote:
         return cast(T, remote.ask("call", partial(function, *args, **kwargs)))
 

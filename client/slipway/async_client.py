@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Unpack
 
 import grpc.aio
 from numpy.typing import ArrayLike
@@ -21,11 +21,6 @@ from slipway.sampling import Prompt, Sampling
 from slipway.schema import Tasks
 from slipway.signature import Signature
 from slipway.wire import Floats, Request, Tensors
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-T = TypeVar("T")
 
 
 class AsyncClient(Connection):
@@ -78,7 +73,7 @@ class AsyncClient(Connection):
         return await self._run(pages.ocr(model, images, first_page, max_pages))
 
     async def generate(
-        self, model: str, prompt: Prompt, **sampling: "Unpack[Sampling]"
+        self, model: str, prompt: Prompt, **sampling: Unpack[Sampling]
     ) -> Completion:
         """The continuation of a string, or the reply to a list of messages."""
         return await self._run(completions.generate(model, prompt, sampling, stream=False))
@@ -103,7 +98,7 @@ class AsyncClient(Connection):
         return await self._run(calls.infer(model, inputs))
 
     async def stream(
-        self, model: str, prompt: Prompt, **sampling: "Unpack[Sampling]"
+        self, model: str, prompt: Prompt, **sampling: Unpack[Sampling]
     ) -> AsyncGenerator[str, None]:
         """`generate`'s text, a piece at a time. Closing the iterator cancels the work."""
         call = completions.generate(model, prompt, sampling, stream=True)
@@ -119,7 +114,7 @@ class AsyncClient(Connection):
         lyrics: str = "",
         tags: str = "",
         codes: ArrayLike | None = None,
-        **options: "Unpack[Composing]",
+        **options: Unpack[Composing],
     ) -> Song:
         """A song for `lyrics` and comma-separated `tags`; or the sound of an earlier one's `codes`.
 
@@ -136,7 +131,7 @@ class AsyncClient(Connection):
         lyrics: str = "",
         tags: str = "",
         codes: ArrayLike | None = None,
-        **options: "Unpack[Composing]",
+        **options: Unpack[Composing],
     ) -> AsyncGenerator[Song, None]:
         """`music` in pieces, as frames and windows are done. Closing the iterator cancels it."""
         call = songs.music(model, dict(options, lyrics=lyrics, tags=tags, codes=codes), True)
@@ -181,7 +176,7 @@ class AsyncClient(Connection):
         self._signatures[model] = protocol.signature(response.config)
         return self._signatures[model]
 
-    async def _run(self, call: Call[T]) -> T:
+    async def _run[T](self, call: Call[T]) -> T:
         try:
             if self._is_in_doubt(call) and (signature := await self._fetch_signature(call.model)):
                 signature.check(call.requests[0].inputs)
@@ -208,7 +203,7 @@ class AsyncClient(Connection):
             return protocol.explain(call, refusal, await self.status())
         return refusal
 
-    async def _exchange(self, call: Call[T], requests: Sequence[Request]) -> list[Tensors]:
+    async def _exchange[T](self, call: Call[T], requests: Sequence[Request]) -> list[Tensors]:
         responses, streams = [], wire.CONTRACTS[call.task].streams
         in_flight: deque[Any] = deque()
         try:

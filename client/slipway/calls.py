@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,7 +12,6 @@ from slipway.errors import InvalidRequest
 from slipway.results import Decision, Ranked
 from slipway.wire import Floats, Option, Request, Tensors
 
-T = TypeVar("T")
 Arrays = dict[str, NDArray[Any]]
 
 # A request is about 4,000 tokens: enough for the server to pack well, and little enough that one
@@ -27,7 +26,7 @@ IN_FLIGHT = 4
 
 
 @dataclass(frozen=True)
-class Call(Generic[T]):
+class Call[T]:
     model: str
     task: str
     requests: Sequence[Request]

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, Unpack
 
 import grpc
 from numpy.typing import ArrayLike
@@ -21,12 +21,6 @@ from slipway.sampling import Prompt, Sampling
 from slipway.schema import Tasks
 from slipway.signature import Signature
 from slipway.wire import Floats, Request, Tensors
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
 
 
 class Caller(ABC):
@@ -67,7 +61,7 @@ class Caller(ABC):
         """The pages of images and PDFs, each a path or a file's bytes, in order."""
         return self._run(pages.ocr(model, images, first_page, max_pages))
 
-    def generate(self, model: str, prompt: Prompt, **sampling: "Unpack[Sampling]") -> Completion:
+    def generate(self, model: str, prompt: Prompt, **sampling: Unpack[Sampling]) -> Completion:
         """The continuation of a string, or the reply to a list of messages."""
         return self._run(completions.generate(model, prompt, sampling, stream=False))
 
@@ -87,7 +81,7 @@ class Caller(ABC):
         lyrics: str = "",
         tags: str = "",
         codes: ArrayLike | None = None,
-        **options: "Unpack[Composing]",
+        **options: Unpack[Composing],
     ) -> Song:
         """A song for `lyrics` and comma-separated `tags`; or the sound of an earlier one's `codes`.
 
@@ -108,7 +102,7 @@ class Caller(ABC):
         return self._run(calls.infer(model, inputs))
 
     @abstractmethod
-    def _run(self, call: Call[T]) -> T: ...
+    def _run[T](self, call: Call[T]) -> T: ...
 
 
 class Client(Connection, Caller):
@@ -129,7 +123,7 @@ class Client(Connection, Caller):
         self._channel.close()
 
     def stream(
-        self, model: str, prompt: Prompt, **sampling: "Unpack[Sampling]"
+        self, model: str, prompt: Prompt, **sampling: Unpack[Sampling]
     ) -> Generator[str, None, None]:
         """`generate`'s text, a piece at a time. Closing the iterator cancels the work."""
         call = completions.generate(model, prompt, sampling, stream=True)
@@ -145,7 +139,7 @@ class Client(Connection, Caller):
         lyrics: str = "",
         tags: str = "",
         codes: ArrayLike | None = None,
-        **options: "Unpack[Composing]",
+        **options: Unpack[Composing],
     ) -> Generator[Song, None, None]:
         """`music` in pieces, as frames and windows are done. Closing the iterator cancels it."""
         call = songs.music(model, dict(options, lyrics=lyrics, tags=tags, codes=codes), True)
@@ -189,7 +183,7 @@ class Client(Connection, Caller):
         self._signatures[model] = protocol.signature(response.config)
         return self._signatures[model]
 
-    def _run(self, call: Call[T]) -> T:
+    def _run[T](self, call: Call[T]) -> T:
         try:
             if self._is_in_doubt(call) and (signature := self._fetch_signature(call.model)):
                 signature.check(call.requests[0].inputs)
@@ -216,7 +210,7 @@ class Client(Connection, Caller):
             return protocol.explain(call, refusal, self.status())
         return refusal
 
-    def _exchange(self, call: Call[T], requests: Sequence[Request]) -> list[Tensors]:
+    def _exchange[T](self, call: Call[T], requests: Sequence[Request]) -> list[Tensors]:
         if wire.CONTRACTS[call.task].streams:
             return list(pipeline(lambda one: _Whole(self._open_stream(call, one)), requests))
         infer, settings = self._infer, self._settings()
@@ -229,8 +223,8 @@ class Client(Connection, Caller):
         return [protocol.decode(response) for response in responses]
 
 
-class Pending(Protocol[T_co]):
-    def result(self) -> T_co: ...
+class Pending[T](Protocol):
+    def result(self) -> T: ...
 
 
 class _Whole:
@@ -246,7 +240,7 @@ class _Whole:
             self._responses.cancel()
 
 
-def pipeline(start: Callable[[Request], Pending[T]], requests: Iterable[Request]) -> Iterator[T]:
+def pipeline[T](start: Callable[[Request], Pending[T]], requests: Iterable[Request]) -> Iterator[T]:
     """Each request's result in order, with a few in flight so that the server never runs dry."""
     in_flight: deque[Pending[T]] = deque()
     for request in requests:

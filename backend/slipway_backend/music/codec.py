@@ -1,7 +1,7 @@
 """Frames of codes to sound, in windows that overlap. Long work is a generator that yields often."""
 
 from collections.abc import Generator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,7 @@ LATENTS_A_FRAME = 2
 # The share of noise that is left at the end of the flow.
 _LAST_NOISE = 1e-6
 
-T = TypeVar("T")
-Work = Generator[None, None, T]
+type Work[T] = Generator[None, None, T]
 
 
 class Flow(NamedTuple):

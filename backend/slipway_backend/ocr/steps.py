@@ -4,7 +4,7 @@ So the pipeline reads from top to bottom, and a scheduler decides what runs when
 """
 
 from collections.abc import Callable, Generator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -22,7 +22,6 @@ CLASSES, SCORES, SPACES = "classes", "scores", "spaces"
 # orient: float32 [n], the probability of being upside down.
 INVERTED = "inverted"
 
-T = TypeVar("T")
 # uint8 [height, width, 3], in BGR.
 Pixels = NDArray[Any]
 
@@ -36,7 +35,7 @@ class Run(NamedTuple):
 
 
 # Outputs come without the batch axis.
-Steps = Generator[list[Run], list[Tensors], T]
+type Steps[T] = Generator[list[Run], list[Tensors], T]
 
 
 class Settings(Record):
@@ -54,7 +53,7 @@ class Settings(Record):
     queue_requests: int
 
 
-def together(*tasks: Steps[T]) -> Steps[list[T]]:
+def together[T](*tasks: Steps[T]) -> Steps[list[T]]:
     """Advance several at once, so that their runs can share batches and streams."""
     results: dict[int, T] = {}
     replies: dict[int, Any] = dict.fromkeys(range(len(tasks)))

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -75,6 +76,12 @@ def needs(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
+        if extra in ("build", "serve") and sys.version_info >= (3, 13):
+            raise SlipwayError(
+                f"This command needs Slipway's [{extra}] extra on Python 3.12, since Triton's "
+                "Python backend runs on no later one. In a clone of Slipway, run: "
+                f"python3.12 -m venv .venv && .venv/bin/pip install '.[{extra}]'"
+            ) from None
         raise SlipwayError(
             f"This command needs {error.name}, which comes with Slipway's [{extra}] extra. "
             f"In a clone of Slipway, run: pip install '.[{extra}]'"

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from slipway.errors import SlipwayError
 from slipway_backend.manifest import Deployment, Precision, Verdict
@@ -21,8 +21,6 @@ from slipway_build.recipe import Recipe
 from slipway_build.source import Source
 from slipway_build.tasks import Arguments, Choice, Evidence, Limits, Variant, Workload
 from slipway_build.tasks.music import BUNDLED_SONGS, LIMIT, read_samples
-
-T = TypeVar("T")
 
 _QUEUE_REQUESTS = 16
 _TIMED_SECONDS, _TIMED_FRAMES = 0.72, 10
@@ -144,7 +142,7 @@ class Music:
     def _own_songs(self) -> list[Arguments]:
         return read_samples(Path(self._recipe.samples)) if self._recipe.samples else []
 
-    def _ask_reference(self, ask: Callable[..., T], *songs: list[Arguments]) -> T:
+    def _ask_reference[T](self, ask: Callable[..., T], *songs: list[Arguments]) -> T:
         """It is the served code on PyTorch, which widens the weights as it reads them."""
         with tempfile.TemporaryDirectory(dir=workspace.scratch_folder()) as name:
             graphs = self._files.write(Path(name), self._reference)

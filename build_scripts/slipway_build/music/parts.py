@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, TypeVar
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -128,10 +128,7 @@ def _find(source: Source, role: str) -> Source:
     return found[0]
 
 
-_Config = TypeVar("_Config", bound=BaseModel)
-
-
-def _parse(kind: type[_Config], source: Source, name: str) -> _Config:
+def _parse[Config: BaseModel](kind: type[Config], source: Source, name: str) -> Config:
     try:
         return kind.model_validate(source.json(name))
     except ValidationError as failure:

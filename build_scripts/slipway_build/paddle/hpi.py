@@ -1,7 +1,7 @@
 """Reads PaddleX's inference.yml, and the shape ranges under its `Hpi.backend_configs`."""
 
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import yaml
 from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
@@ -36,9 +36,6 @@ class Section(BaseModel, coerce_numbers_to_str=True):
         return {key: value for key, value in section.items() if value is not None}
 
 
-S = TypeVar("S", bound=Section)
-
-
 class _PaddleInfer(Section):
     trt_dynamic_shapes: _Ranges = {}
 
@@ -67,7 +64,7 @@ def shape_ranges(settings: Path) -> dict[str, ShapeRange]:
     return {name: ShapeRange(*shapes) for name, shapes in ranges.items()}
 
 
-def read(settings: Path, layout: type[S]) -> S:
+def read[S: Section](settings: Path, layout: type[S]) -> S:
     try:
         with settings.open("rb") as stream:
             return layout.model_validate(yaml.safe_load(stream) or {})

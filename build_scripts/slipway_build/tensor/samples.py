@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,6 @@ from slipway_backend import rows
 from slipway_build.image_files import IMAGES
 from slipway_build.tensor import arrays
 from slipway_build.tensor.declared import Declared
-
-T = TypeVar("T")
 
 # Of more than this, an even spread is used.
 MOST_SAMPLES = 256
@@ -84,7 +82,7 @@ def load(samples: Sequence[Sample], inputs: Sequence[Declared]) -> list[Sample]:
     ]
 
 
-def spread(items: Sequence[T], most: int) -> list[T]:
+def spread[T](items: Sequence[T], most: int) -> list[T]:
     count = min(most, len(items))
     return [items[index * len(items) // count] for index in range(count)]
 

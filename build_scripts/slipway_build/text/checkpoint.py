@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -38,8 +38,6 @@ from slipway_build.tasks import (
 from slipway_build.text import bf16, calibration, length_limit
 from slipway_build.text.samples import text_calls
 from slipway_build.text.tile_shapes import tile_profiles
-
-T = TypeVar("T")
 
 _GRAPH = "encoder.onnx"
 _INT8_GRAPH = "encoder.int8.onnx"
@@ -183,7 +181,7 @@ class TextCheckpoint(ABC):
             "a text that spells special tokens": f"The markers are {specials}, as written.",
         }
 
-    def borderline(
+    def borderline[T](
         self, samples: Sequence[T], probability_of: Callable[[T], Iterable[float]]
     ) -> list[T]:
         """The samples on which the reference is least sure.

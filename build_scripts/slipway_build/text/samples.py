@@ -4,14 +4,11 @@ import random
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
 
 from slipway import Client
 from slipway.errors import SlipwayError
 from slipway_build import inputs
 from slipway_build.tasks import SAMPLES_FOLDER, Arguments
-
-T = TypeVar("T")
 
 OPTIONS = ("max_tokens", "queue_tokens")
 BUNDLED_TEXTS = SAMPLES_FOLDER / "texts.jsonl"
@@ -26,7 +23,7 @@ def read_texts(path: Path) -> list[str]:
     return bounded(path, (row.text() for row in inputs.read_rows(path)))
 
 
-def bounded(path: Path, samples: Iterable[T]) -> list[T]:
+def bounded[T](path: Path, samples: Iterable[T]) -> list[T]:
     taken = list(islice(samples, MAX_SAMPLES + 1))
     if not taken:
         raise SlipwayError(f"{path} has no samples.")
@@ -46,7 +43,7 @@ def load_test_calls(client: Client, model: str, path: Path | None, items: int) -
     return text_calls(read_texts(path or BUNDLED_TEXTS), items)
 
 
-def cycled(texts: Sequence[T], start: int, count: int) -> list[T]:
+def cycled[T](texts: Sequence[T], start: int, count: int) -> list[T]:
     return [texts[(start + offset) % len(texts)] for offset in range(count)]
 
 
