@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from slipway.errors import SlipwayError
 from slipway.wire import Tensors
 from slipway_backend import rows
 from slipway_backend.cores import Threads
+from slipway_backend.meter import Abandoned
 from slipway_backend.streams import CANCEL_CHECK_SECONDS, Streams
 
 # Work shorter than this is not worth sharing with another stream.
@@ -27,6 +27,7 @@ class Job:
     rows: int
     cancelled: Callable[[], bool]
     answer: Future[Tensors] = field(default_factory=Future)
+    queued_at: float = field(default_factory=time.monotonic)
     checked_at: float = field(default_factory=time.monotonic)
     taken: int = 0
     finished: int = 0
@@ -102,6 +103,8 @@ class RowBatcher(Streams[Run]):
         room = max(1, min(max(share, worthwhile), most))
         pieces = []
         for job in alike:
+            if not job.taken:
+                self.meter.start(job.queued_at)
             stop = min(job.rows, job.taken + room)
             pieces.append(Piece(job, job.taken, stop))
             room, job.taken = room - (stop - job.taken), stop
@@ -109,6 +112,7 @@ class RowBatcher(Streams[Run]):
                 self._remove(job)
             if not room:
                 break
+        self.meter.run(sum(piece.stop - piece.start for piece in pieces), most)
         is_alone = idle_streams == len(self._streams) and not self._jobs and len(pieces) == 1
         return Run(pieces, self._can_widen and is_alone)
 
@@ -159,7 +163,7 @@ class RowBatcher(Streams[Run]):
                 job.checked_at = time.monotonic()
             if not job.cancelled():
                 return
-            self._fail(job, SlipwayError("The caller stopped waiting."))
+            self._fail(job, Abandoned())
 
     def _fail(self, job: Job, error: Exception) -> None:
         with self._changed:

@@ -4,20 +4,19 @@ import threading
 from abc import ABC, abstractmethod
 from contextlib import closing
 from pathlib import Path
-from typing import Generic, TypeVar
 
 from slipway_backend.cores import CoreShare, Threads
+from slipway_backend.meter import Meter
 
 # Asking Triton whether a caller has gone is a round trip, so only waiting requests are asked about.
 CANCEL_CHECK_SECONDS = 0.2
 
-Work = TypeVar("Work")
 
-
-class Streams(ABC, Generic[Work]):
+class Streams[Work](ABC):
     """A subclass keeps a queue under `_changed`, and notifies it of each addition."""
 
     def __init__(self, core_locks: Path, threads: Threads) -> None:
+        self.meter = Meter()
         self._changed = threading.Condition()
         self._idle_streams = threads.streams
         self._closing = False

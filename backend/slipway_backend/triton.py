@@ -2,27 +2,36 @@
 
 import json
 import os
+import shutil
 import tempfile
 import threading
-import traceback
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import c_python_backend_utils as stub
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from slipway import wire
 from slipway.errors import InvalidRequest, Overloaded, SlipwayError
+from slipway_backend import failures, metrics, pulse
 from slipway_backend.cores import SHARE_VARIABLE
+from slipway_backend.intake import Intake
 from slipway_backend.manifest import GRAPH_PARAMETER, Manifest, NativeGraph
+from slipway_backend.meter import Meter
 from slipway_backend.stand_in import StandIn
 from slipway_backend.tasks import Model
 
 # Marks the line of Triton's log that says why a model did not load.
 _LOAD_FAILURE = "Slipway cannot load"
+# A response is checked against the room in shared memory from this size on.
+_LARGE_BYTES = 64 << 10
+# Triton grows a model's shared memory in steps of this size.
+_GROWTH_BYTES = 1 << 20
 
 
 class TritonPythonModel:
@@ -35,66 +44,154 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         # One thread tokenises; the tokenizer's own pool would be sized by the host, not the quota.
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
-        folder = Path(args["model_repository"], args["model_version"])
-        with _loading(args["model_name"]):
+        name, version = args["model_name"], args["model_version"]
+        folder = Path(args["model_repository"], version)
+        with _loading(name):
             deployment = Manifest.read(folder).deployment
             parameters = json.loads(args["model_config"])["parameters"]
             remote = {
                 role: _BlsRunner(parameters[GRAPH_PARAMETER + role]["string_value"], graph)
                 for role, graph in deployment.native.items()
             }
-            self._model = Model(folder, deployment, _core_locks(), remote)
-        self._streams = wire.CONTRACTS[deployment.task].streams
+            model = Model(folder, deployment, _core_locks(), remote)
+        self._meter, self._streams = model.meter, wire.CONTRACTS[deployment.task].streams
+        self._opened = opened = ExitStack()
+        exported = opened.enter_context(closing(_Metrics(model.meter, name, version)))
+        opened.enter_context(pulse.beating(name, exported.update))
         # Sending waits on Triton, which an engine's stream must not.
-        self._responder = ThreadPoolExecutor(1)
+        self._responder = opened.enter_context(ThreadPoolExecutor(1))
+        opened.enter_context(closing(model))
+        self._intake = opened.enter_context(closing(Intake(model, deployment.task != "ocr")))
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            self._start(request, _Reply(request.get_response_sender()))
+            self._start(request, _Reply(request.get_response_sender(), self._streams))
 
     def finalize(self) -> None:
-        self._model.close()
-        self._responder.shutdown()
+        self._opened.close()
 
     def _start(self, request: Any, reply: "_Reply") -> None:
         def emit(piece: wire.Tensors) -> None:
             self._responder.submit(reply.send_ahead, piece)
 
+        def respond(done: Future[wire.Tensors]) -> None:
+            self._meter.end(reply.send(done))
+
         try:
             parsed = wire.Request(_arrays(request.inputs()), json.loads(request.parameters()))
-            answer = self._model.submit(parsed, reply.is_cancelled, emit)
+            if wire.ACTIVITY in parsed.options:
+                # As an error's words, since those need no output in the model's config.
+                words = wire.ACTIVITY + json.dumps(asdict(self._meter.activity()))
+                self._responder.submit(reply.send, _failed(InvalidRequest(words)))
+                return
+            answer = self._intake.submit(parsed, reply.is_cancelled, emit)
         except Exception as error:
-            is_marked = self._streams and isinstance(error, InvalidRequest)
-            answer = Future()
-            answer.set_exception(InvalidRequest(f"{wire.INVALID}{error}") if is_marked else error)
-        answer.add_done_callback(lambda done: self._responder.submit(reply.send, done))
+            answer = _failed(error)
+        answer.add_done_callback(lambda done: self._responder.submit(respond, done))
+
+
+def _failed(error: Exception) -> Future[wire.Tensors]:
+    answer: Future[wire.Tensors] = Future()
+    answer.set_exception(error)
+    return answer
 
 
 class _Reply:
     """A request's responses. Triton frees the sender's state once the last has gone."""
 
-    def __init__(self, sender: Any) -> None:
-        self._sender = sender
+    def __init__(self, sender: Any, streams: bool) -> None:
+        self._sender, self._streams = sender, streams
         self._lock = threading.Lock()
+        # Why a piece was lost. What followed it would be a wrong answer.
+        self._gap: Exception | None = None
 
     def is_cancelled(self) -> bool:
         with self._lock:
-            return self._sender is not None and bool(self._sender.is_cancelled())
+            return self._sender is not None and bool(self._gap or self._sender.is_cancelled())
 
     def send_ahead(self, piece: wire.Tensors) -> None:
-        self._sender.send(pb_utils.InferenceResponse(output_tensors=_tensors(piece)))
+        try:
+            if not self._gap:
+                self._sender.send(_response(piece))
+        except Exception as error:
+            self._gap = error
 
-    def send(self, answer: Future[wire.Tensors]) -> None:
+    def send(self, answer: Future[wire.Tensors]) -> BaseException | None:
+        """Returns the error that the caller got."""
         with self._lock:
             sender, self._sender = self._sender, None
-        try:
-            response = pb_utils.InferenceResponse(output_tensors=_tensors(answer.result()))
-        except Exception as error:
-            response = pb_utils.InferenceResponse(error=_triton_error(error))
+        if not (error := self._gap or answer.exception()):
+            try:
+                response = _response(answer.result())
+            except Exception as failure:
+                error = failure
+        if error:
+            response = pb_utils.InferenceResponse(error=self._triton_error(error))
         try:
             sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        except pb_utils.TritonModelException as failure:
+            pb_utils.Logger.log_error(f"Cannot send a response: {failure}")
+            return error or failure
+        return error
+
+    def _triton_error(self, error: BaseException) -> Any:
+        codes = pb_utils.TritonError
+        if isinstance(error, InvalidRequest):
+            return pb_utils.TritonError(
+                wire.INVALID * self._streams + str(error), codes.INVALID_ARG
+            )
+        if isinstance(error, Overloaded):
+            return pb_utils.TritonError(str(error), codes.UNAVAILABLE)
+        if details := failures.for_log(error):
+            pb_utils.Logger.log_error(details)
+        return pb_utils.TritonError(failures.for_caller(error), codes.INTERNAL)
+
+
+def _response(arrays: wire.Tensors) -> Any:
+    """A last response that finds no room closes its sender unsent, and the caller would hang."""
+    size = sum(sum(map(len, a.flat)) if a.dtype == object else a.nbytes for a in arrays.values())
+    if size >= _LARGE_BYTES:
+        room = shutil.disk_usage("/dev/shm").free - 2 * _GROWTH_BYTES
+        # This model's region never shrinks, so it may have room that the file system lacks.
+        if size > room and size > stub.shared_memory.free_memory() - _LARGE_BYTES:
+            raise SlipwayError(
+                f"The answer has {size:,} bytes, and the server has too little shared memory left "
+                "to send it. Ask for less, or give the server more, as with --shm-size."
+            )
+    return pb_utils.InferenceResponse(output_tensors=_tensors(arrays))
+
+
+class _Metrics:
+    """A meter, among Triton's Prometheus metrics. Each change is a round trip, so they are few."""
+
+    def __init__(self, meter: Meter, model: str, version: str) -> None:
+        self._meter, self._labels = meter, {"model": model, "version": version}
+        self._families: dict[str, Any] = {}
+        self._metrics: dict[object, Any] = {}
+        # Now, so that a counter's first increase is seen as one.
+        for total, series in metrics.COUNTERS.items():
+            self._metrics[total] = self._make(series, pb_utils.MetricFamily.COUNTER)
+        for series in metrics.levels(meter):
+            self._metrics[series] = self._make(series, pb_utils.MetricFamily.GAUGE)
+
+    def update(self) -> None:
+        try:
+            for total, amount in self._meter.sample().items():
+                self._metrics[total].increment(amount)
+            for series, level in metrics.levels(self._meter).items():
+                self._metrics[series].set(level)
         except pb_utils.TritonModelException as error:
-            pb_utils.Logger.log_error(f"Cannot send a response: {error}")
+            pb_utils.Logger.log_error(f"Cannot update the metrics: {error}")
+
+    def close(self) -> None:
+        """Each metric before its family, and both while Triton still listens to this process."""
+        self._metrics.clear()
+        self._families.clear()
+
+    def _make(self, series: metrics.Series, kind: Any) -> Any:
+        if series.name not in self._families:
+            self._families[series.name] = pb_utils.MetricFamily(series.name, series.help, kind)
+        return self._families[series.name].Metric(self._labels | dict(series.labels))
 
 
 class _BlsRunner:
@@ -115,7 +212,7 @@ class _BlsRunner:
         ).exec()
         if response.has_error():
             message = response.error().message()
-            raise Overloaded(message) if wire.QUEUE_FULL in message else RuntimeError(message)
+            raise (Overloaded if wire.QUEUE_FULL in message else failures.GraphError)(message)
         # Copied, since they are views of shared memory that goes with the response.
         return {name: array.copy() for name, array in _arrays(response.output_tensors()).items()}
 
@@ -129,6 +226,11 @@ class StandInModel:
         gpu = int(args["model_instance_device_id"]) if on_gpu else None
         with _loading(args["model_name"]):
             self._backend = StandIn(folder, json.loads(args["model_config"]), gpu)
+        self._opened = ExitStack()
+        self._opened.enter_context(pulse.beating(args["model_name"]))
+
+    def finalize(self) -> None:
+        self._opened.close()
 
     def execute(self, requests: list[Any]) -> list[Any]:
         try:
@@ -136,8 +238,8 @@ class StandInModel:
         except Exception as error:
             # As the real backends do, fail the whole batch in the library's own words. Each
             # response needs an error of its own: Triton 2.51 crashes on a shared one.
-            failures = (pb_utils.TritonError(str(error)) for _ in requests)
-            return [pb_utils.InferenceResponse(error=failure) for failure in failures]
+            errors = (pb_utils.TritonError(str(error)) for _ in requests)
+            return [pb_utils.InferenceResponse(error=own) for own in errors]
         return [pb_utils.InferenceResponse(output_tensors=_tensors(answer)) for answer in answers]
 
 
@@ -157,21 +259,6 @@ def _loading(model: str) -> Iterator[None]:
     except Exception as error:
         reason = " ".join(str(error).split())
         raise pb_utils.TritonModelException(f"{_LOAD_FAILURE} {model}: {reason}") from error
-
-
-def _triton_error(error: BaseException) -> Any:
-    codes = pb_utils.TritonError
-    if isinstance(error, InvalidRequest):
-        return pb_utils.TritonError(str(error), codes.INVALID_ARG)
-    if isinstance(error, Overloaded):
-        return pb_utils.TritonError(str(error), codes.UNAVAILABLE)
-    # A library's message may hold the server's paths, so it goes to the log alone.
-    is_ours = isinstance(error, SlipwayError)
-    if error.__cause__ or not is_ours:
-        pb_utils.Logger.log_error("".join(traceback.format_exception(error)))
-    vague = f"The model failed with {type(error).__name__}; the server's log has the details."
-    message = str(error) if is_ours else vague
-    return pb_utils.TritonError(message, codes.INTERNAL)
 
 
 def _check_numpy() -> None:

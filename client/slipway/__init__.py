@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from slipway.errors import DeadlineExceeded, InvalidRequest, Overloaded, SlipwayError, Unavailable
 
 __all__ = [
+    "Activity",
     "AsyncClient",
     "Client",
     "Completion",
@@ -32,9 +33,11 @@ if TYPE_CHECKING:
     from slipway.results import Completion, Decision, Line, ModelStatus, Page, Ranked, Song
     from slipway.schema import TaskOptions
     from slipway.signature import Signature
+    from slipway.wire import Activity
 else:
     # Triton's model processes import slipway.wire, and must not load gRPC along with it.
     _MODULES = {
+        "Activity": "wire",
         "AsyncClient": "async_client",
         "Client": "client",
         "Completion": "results",

@@ -40,6 +40,9 @@ DTYPES: dict[str, np.dtype[Any]] = {
 QUEUE_FULL = "Exceeds maximum queue size"
 # Begins a refusal by a model that streams, since an error in a stream has no status.
 INVALID = "Invalid request: "
+# A request with this option does no work. It is refused with this word, and then the model's
+# `Activity` as JSON.
+ACTIVITY = "slipway_activity"
 # Keys of `parameters` in config.pbtxt.
 DESCRIPTION_KEYS = ("task", "engine", "precision", "source")
 
@@ -65,6 +68,26 @@ class Contract:
 class Request:
     inputs: Tensors
     options: Mapping[str, Option] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What a model has done in the last ten seconds. A mean of nothing is None."""
+
+    answered_per_second: float
+    overloaded_per_second: float
+    # Of sound requests.
+    failed_per_second: float
+    input_tokens_per_second: float
+    output_tokens_per_second: float
+    # The mean wait before a request's first run.
+    queue_seconds: float | None
+    # The share of the queue in use now. Requests are refused at 1.
+    queue_fill: float
+    # The mean share of its budget that a run used.
+    batch_fill: float | None
+    # The share of the key-value cache in use now, if the model has one.
+    cache_fill: float | None
 
 
 _TEXTS = TensorSpec("texts", "BYTES", (-1,))

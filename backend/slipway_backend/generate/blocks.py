@@ -17,6 +17,9 @@ class Blocks:
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
 
+    def share_lent(self) -> float:
+        return 1 - (len(self._blank) + len(self._resting)) / max(1, len(self._users))
+
     def lend(self, count: int, keys: Sequence[bytes]) -> tuple[list[int], int] | None:
         """So many blocks, and how many of them hold `keys` already. None if too few are free."""
         known = []

@@ -20,11 +20,13 @@ class Writer:
     # Sends a response ahead of the last, if the text is streamed.
     emit: Callable[[Tensors], None] | None
     unsent: list[str]
+    on_token: Callable[[], None]
     ids: list[int] = field(default_factory=list)
     reason: str = "length"
 
     def take(self, logits: Floats) -> int | None:
         self.ids.append(token := self.sampler.choose(logits[-1]))
+        self.on_token()
         if token not in self.end_tokens and (piece := self.transcript.add(token)):
             self.unsent.append(piece)
         if token in self.end_tokens or self.transcript.is_stopped:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from slipway.errors import SlipwayError
 from slipway.wire import Floats
 from slipway_backend.cores import Threads
 from slipway_backend.decoder.runner import DecoderRunner
 from slipway_backend.decoder.step import BLOCK, LOGITS, Chunk, Step
 from slipway_backend.generate.blocks import Blocks, keys_of
 from slipway_backend.generate.guesses import Guesser, Planner
+from slipway_backend.meter import Abandoned
 from slipway_backend.streams import Streams
 
 MOST_RUNNING = 64
@@ -45,6 +45,7 @@ class Sequence:
     is_stepwise: bool = False
     guesser: Guesser | None = None
     answer: Future[Any] = field(default_factory=Future)
+    queued_at: float = field(default_factory=time.monotonic)
     blocks: list[int] = field(default_factory=list)
     # Of its full blocks. None if it neither uses nor offers shared ones.
     keys: list[bytes] | None = None
@@ -81,6 +82,7 @@ class Scheduler(Streams[_Work]):
         self._planner = Planner()
         self._watcher, self._watched_at = ThreadPoolExecutor(1), 0.0
         super().__init__(core_locks, threads)
+        self.meter.cache_fill = self._blocks.share_lent
 
     @property
     def waiting_requests(self) -> int:
@@ -107,6 +109,9 @@ class Scheduler(Streams[_Work]):
                 break
             first.blocks, first.computed = lent[0], lent[1] * BLOCK
             self._running.append(self._waiting.popleft())
+            self.meter.start(first.queued_at)
+            self.meter.add("input_tokens", len(first.ids))
+            self.meter.add("cached_tokens", first.computed)
         if self._has_work():
             self._changed.notify()
 
@@ -125,6 +130,7 @@ class Scheduler(Streams[_Work]):
                 sequences.append(sequence)
                 chunks.append(_next_chunk(sequence, room))
                 room -= len(chunks[-1].ids)
+        self.meter.run(self._step_tokens - room, self._step_tokens)
         guessers = {
             s: (s.guesser, min(s.capacity - len(s.ids) - 1, room // len(sequences)))
             for s in sequences
@@ -224,7 +230,7 @@ def _next_chunk(sequence: Sequence, room: int) -> Chunk:
 def _settle(sequence: Sequence) -> None:
     try:
         if sequence.outcome is not True:
-            raise sequence.outcome or SlipwayError("The caller stopped waiting.")
+            raise sequence.outcome or Abandoned()
         sequence.answer.set_result(sequence.consumer.result())
     except Exception as error:
         sequence.answer.set_exception(error)

@@ -7,10 +7,10 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from slipway.errors import SlipwayError
 from slipway_backend.cores import Threads
 from slipway_backend.decoder.step import BLOCK
 from slipway_backend.generate.blocks import Blocks
+from slipway_backend.meter import Abandoned
 from slipway_backend.music.generator import MOST_SONGS
 from slipway_backend.music.parts import Parts
 from slipway_backend.music.song import Song
@@ -32,6 +32,7 @@ class Scheduler(Streams[_Work]):
         self._running: dict[Song, Iterator[None]] = {}
         self._ended: dict[Song, Exception | None] = {}
         super().__init__(core_locks, replace(threads, streams=1))
+        self.meter.cache_fill = self._blocks.share_lent
 
     @property
     def waiting_requests(self) -> int:
@@ -68,6 +69,8 @@ class Scheduler(Streams[_Work]):
                 return
             song.draft.blocks = [lent[0][row::rows] for row in range(rows)]
             self._running[self._waiting.popleft()] = song.render(self._parts.codec)
+            self.meter.start(song.queued_at)
+            self.meter.add("input_tokens", len(song.draft.prompt))
 
     def _compute(self, work: _Work) -> None:
         try:
@@ -82,6 +85,8 @@ class Scheduler(Streams[_Work]):
         frames = self._parts.generator().write([song.draft for song in songs])
         for song, frame in zip(songs, frames, strict=True):
             song.add(frame)
+        self.meter.add("output_tokens", len(songs))
+        self.meter.run(len(songs), MOST_SONGS)
 
     def _render(self, songs: list[Song]) -> None:
         try:
@@ -92,11 +97,7 @@ class Scheduler(Streams[_Work]):
     def _finish(self, work: _Work) -> None:
         with self._changed:
             everyone = [*self._running, *self._waiting]
-        gone = {
-            song: SlipwayError("The caller stopped waiting.")
-            for song in everyone
-            if song.cancelled()
-        }
+        gone = {song: Abandoned() for song in everyone if song.cancelled()}
         ended, self._ended = gone | self._ended, {}
         with self._changed:
             for song in everyone:

@@ -1,5 +1,6 @@
 """One request's way through the generator and the codec."""
 
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from itertools import count
@@ -29,6 +30,7 @@ class Song:
         (self._generator, self._codec), self._trace = layouts, options.get("trace")
         self._length, self._given, self._emit = length, given, emit
         self.cancelled, self.answer = cancelled, Future[Tensors]()
+        self.queued_at = time.monotonic()
         self.draft = Draft(prompt, options["guidance"], self._choose)
         self.positions, self.is_written = len(prompt) + length, not prompt
         steps = 0 if self._trace == "waveform" else options["codec_steps"]

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slipway.errors import SlipwayError
 from slipway.wire import Tensors
 from slipway_backend.cores import Threads
+from slipway_backend.meter import Abandoned
 from slipway_backend.ocr.steps import PIXELS, Run, Steps
 from slipway_backend.streams import CANCEL_CHECK_SECONDS, Streams
 
@@ -117,11 +117,14 @@ class PageBatcher(Streams[_Page | _Batch]):
         runs = alike[: max(size for size in self._batch_sizes(lead) if size <= len(alike))]
         for page, place, _ in runs:
             del page.untaken[place]
+        self.meter.run(len(runs), self._batch_sizes(lead)[-1])
         is_alone = idle_streams == len(self._streams) and not self._has_work()
         return _Batch(runs, is_alone and self._can_widen(lead))
 
     def _open_page(self) -> _Page:
         job = self._jobs.popleft()
+        if len(job.unopened) == job.page_count:
+            self.meter.start(job.queued_at)
         self._open.append(_Page(job, job.page_count - len(job.unopened), *job.unopened.popleft()))
         if job.unopened:
             self._jobs.append(job)
@@ -145,7 +148,7 @@ class PageBatcher(Streams[_Page | _Batch]):
     def _advance(self, page: _Page) -> None:
         job = page.job
         if time.monotonic() - job.queued_at > CANCEL_CHECK_SECONDS and job.cancelled():
-            raise SlipwayError("The caller stopped waiting.")
+            raise Abandoned
         try:
             runs = page.steps.send(page.outputs)
         except StopIteration as stop:

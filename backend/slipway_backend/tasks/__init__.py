@@ -12,6 +12,7 @@ from slipway.errors import SlipwayError
 from slipway_backend import engines, unused_memory
 from slipway_backend.cores import Threads
 from slipway_backend.manifest import Deployment
+from slipway_backend.meter import Meter
 from slipway_backend.networks.weights_file import SUFFIX, Weights
 
 # Whether the caller has stopped waiting.
@@ -39,6 +40,8 @@ class Resources:
 
 
 class Task(Protocol):
+    meter: Meter
+
     def submit(self, request: wire.Request, cancelled: Cancelled) -> Future[wire.Tensors]:
         """Queue a request without waiting for its answer. Called by one thread at a time.
 
@@ -81,6 +84,8 @@ class Model:
         )
         self._name = deployment.task
         self._task: Task = import_module(f"{__name__}.{deployment.task}").load(resources)
+        self.meter = self._task.meter
+        self.meter.reset()  # of the warm-up
         if not remote:
             unused_memory.release(folder.resolve())  # the task has warmed its graphs up
 

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from slipway import sampling, wire
@@ -66,6 +67,8 @@ class Generate:
         self._scheduler = Scheduler(
             runner, blocks, step_tokens, resources.core_locks, resources.threads
         )
+        self.meter = self._scheduler.meter
+        self.meter.queue_fill = lambda: self._scheduler.waiting_requests / settings.queue_requests
 
     def submit(self, request: Request, cancelled: Cancelled, emit: Emit) -> Future[Tensors]:
         if (waiting := self._scheduler.waiting_requests) >= self._settings.queue_requests:
@@ -129,7 +132,8 @@ class Generate:
         )
         stops = [stops] if isinstance(stops, str) else stops
         transcript = Transcript(self._prompts.tokenizer, ids if text else [], stops)
-        return Writer(Sampler(ids, **options), transcript, len(ids), most, ends, emit, [])
+        count = partial(self.meter.add, "output_tokens")
+        return Writer(Sampler(ids, **options), transcript, len(ids), most, ends, emit, [], count)
 
     def _scoring(self, ids: list[int], last: int, cancelled: Cancelled) -> Sequence:
         def release(_: object) -> None:

@@ -46,6 +46,8 @@ class Music:
         self._positions = min(settings.generator.backbone.max_positions, blocks // 2 * BLOCK)
         parts = Parts(resources.compilers, *self._layouts, blocks, settings.memory_saver)
         self._scheduler = Scheduler(parts, resources.core_locks, resources.threads)
+        self.meter = self._scheduler.meter
+        self.meter.queue_fill = lambda: self._scheduler.waiting_requests / settings.queue_requests
 
     def submit(self, request: Request, cancelled: Cancelled, emit: Emit) -> Future[Tensors]:
         if (waiting := self._scheduler.waiting_requests) >= self._settings.queue_requests:

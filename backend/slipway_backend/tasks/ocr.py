@@ -45,6 +45,8 @@ class Ocr:
                 run.graph in resources.wide_runners and run.size in tiles.PAGE_SHAPES
             ),
         )
+        self.meter = self._batcher.meter
+        self.meter.queue_fill = self._queue_fill
 
     def submit(self, request: Request, cancelled: Cancelled) -> Future[Tensors]:
         self._check_room()
@@ -67,13 +69,13 @@ class Ocr:
     def close(self) -> None:
         self._batcher.close()
 
+    def _queue_fill(self) -> float:
+        limits = (self._settings.queue_requests, _QUEUE_PIXELS, _QUEUE_BYTES)
+        return float((self._backlog / limits).max())
+
     def _check_room(self) -> None:
-        requests, work, size = self._backlog.tolist()
-        if (
-            requests >= self._settings.queue_requests
-            or work >= _QUEUE_PIXELS
-            or size >= _QUEUE_BYTES
-        ):
+        if self._queue_fill() >= 1:
+            requests, work, size = self._backlog.tolist()
             raise Overloaded(
                 f"{wire.QUEUE_FULL}: {requests:,} requests of {work // _PAGE_WORK[1]:,} full pages "
                 f"and {size >> 20:,} MiB are waiting; the limits are "

@@ -40,13 +40,15 @@ class TensorTask:
             resources.threads,
             can_widen=self._wide is not None,
         )
+        self.meter = self._batcher.meter
+        self.meter.queue_fill = self._queue_fill
         if settings.takes_zeros:
             self._warm_up(resources.threads.streams)
 
     def submit(self, request: Request, cancelled: Cancelled) -> Future[Tensors]:
         self._signature.check(request.inputs)
-        waiting, size = self._batcher.waiting_requests, self._batcher.waiting_bytes
-        if waiting >= self._queue_requests or size >= _QUEUE_BYTES:
+        if self._queue_fill() >= 1:
+            waiting, size = self._batcher.waiting_requests, self._batcher.waiting_bytes
             raise Overloaded(
                 f"{QUEUE_FULL}: {waiting:,} requests of {size >> 20:,} MiB are waiting; the limits "
                 f"are {self._queue_requests:,} and {_QUEUE_BYTES >> 20} MiB. Try again later."
@@ -55,6 +57,10 @@ class TensorTask:
 
     def close(self) -> None:
         self._batcher.close()
+
+    def _queue_fill(self) -> float:
+        waiting, size = self._batcher.waiting_requests, self._batcher.waiting_bytes
+        return max(waiting / self._queue_requests, size / _QUEUE_BYTES)
 
     def _queue(self, inputs: Tensors, cancelled: Cancelled) -> Future[Tensors]:
         job = Job(inputs, rows.count(inputs) if self._signature.batched else 1, cancelled)

@@ -10,6 +10,7 @@ import numpy as np
 
 from slipway.errors import SlipwayError
 from slipway.wire import Floats
+from slipway_backend.meter import Abandoned
 from slipway_backend.streams import CANCEL_CHECK_SECONDS, Streams
 from slipway_backend.tasks import Resources
 from slipway_backend.text.packing import Layout, item_answers, tile_tensors
@@ -48,8 +49,19 @@ class Batcher(Streams[Tile]):
 
     def _take(self, idle_streams: int) -> Tile:
         tile = self._scheduler.next_tile(idle_streams)
+        self._measure(tile)
         is_alone = idle_streams == len(self._streams) and not self._has_work()
         return replace(tile, is_wide=True) if is_alone and self._wide_runners else tile
+
+    def _measure(self, tile: Tile) -> None:
+        tokens = 0
+        for job, item in (place for row in tile.rows for place in row):
+            tokens += job.length(item)
+            if not job.has_started:
+                job.has_started = True
+                self.meter.start(job.queued_at)
+        self.meter.add("input_tokens", tokens)
+        self.meter.run(tokens, self._layout.tile_tokens)
 
     def _is_wide(self, tile: Tile) -> bool:
         return tile.is_wide
@@ -94,7 +106,7 @@ class Batcher(Streams[Tile]):
             if not gone:
                 return
             for job in gone:
-                self._fail(job, SlipwayError("The caller stopped waiting."))
+                self._fail(job, Abandoned())
 
     def _settle(self, job: Job) -> None:
         if not np.isfinite(job.rows).all():

@@ -34,6 +34,8 @@ class Job:
     respond: Callable[[Floats], Tensors]
     cancelled: Callable[[], bool]
     answer: Future[Tensors] = field(default_factory=Future)
+    queued_at: float = field(default_factory=time.monotonic)
+    has_started: bool = False
     checked_at: float = field(default_factory=time.monotonic)
     # Indices of the items that no tile has taken, shortest first.
     waiting: list[int] = field(default_factory=list)

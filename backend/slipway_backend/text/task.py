@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,10 +38,7 @@ class Reading(NamedTuple):
     size: int | None = None
 
 
-S = TypeVar("S", bound=EncoderSettings)
-
-
-class TextTask(ABC, Generic[S]):
+class TextTask[S: EncoderSettings](ABC):
     # Whether the graph answers for marked tokens, not for whole texts.
     has_markers = False
 
@@ -52,6 +49,8 @@ class TextTask(ABC, Generic[S]):
         )
         self._has_exact_graph = EXACT_GRAPH in resources.runners
         self._batcher = Batcher(resources, settings.layout)
+        self.meter = self._batcher.meter
+        self.meter.queue_fill = lambda: self._batcher.waiting_tokens / settings.queue_tokens
         if resources.needs_warm_up:
             self._warm_up(resources.runners, resources.threads.streams)
 
