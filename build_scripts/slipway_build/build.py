@@ -72,7 +72,9 @@ def build(repository: Repository, name: str, recipe: Recipe) -> Path:
     return repository.require(name)
 
 
-def reference_probes(repository: Repository, name: str, samples: Path) -> list[Probe]:
+def reference_probes(
+    repository: Repository, name: str, samples: Path, column: str | None = None
+) -> list[Probe]:
     """Probes for a built model, with answers taken from its source now."""
     manifest = Manifest.read(repository.require(name))
     recipe = Recipe.read(repository.recipe_file(name))
@@ -82,8 +84,11 @@ def reference_probes(repository: Repository, name: str, samples: Path) -> list[P
     # Other samples would imply other ranges than the ones that are served.
     served = triton_config.signature_of(manifest.deployment)
     shapes = served and {name: str(span) for name, span in served.ranges.items()}
-    recipe = recipe.model_copy(update={"samples": str(samples.absolute()), "shapes": shapes})
+    recipe = recipe.model_copy(
+        update={"samples": str(samples.absolute()), "column": column, "shapes": shapes}
+    )
     task = tasks.get(manifest.deployment.task)
+    task.read_samples(samples, column)  # refuse a bad file before the long steps
     with (
         workspace.scratch(),
         step("Taking reference answers"),
@@ -105,7 +110,8 @@ def _plan(repository: Repository, name: str, recipe: Recipe) -> Plan:
     tried = choices.for_recipe(recipe, _graph_kinds(found, task, recipe))
     samples = source.local_path(recipe.samples, repository.root) if recipe.samples else None
     if samples:
-        tasks.get(task).read_samples(samples)  # refuse a bad file before the long steps
+        # Refuse a bad file before the long steps.
+        tasks.get(task).read_samples(samples, recipe.column)
     revisions = {role: part.revision for role, part in found.parts.items() if part.revision}
     pinned = {"task": task, "revision": found.revision, "revisions": revisions or None}
     recipe = recipe.model_copy(update=pinned)

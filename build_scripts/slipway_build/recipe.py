@@ -41,6 +41,8 @@ class Recipe(Record):
     # MIN:OPT:MAX by input name.
     shapes: dict[str, str] | None = None
     samples: str | None = None
+    # The column or key of the samples that has their texts.
+    column: Name | None = None
     tolerance: Annotated[float, Field(strict=True, gt=0, lt=1)] | None = None
     max_tokens: Count | None = None
     streams: Count | None = None
@@ -72,6 +74,8 @@ class Recipe(Record):
             )
         if stray := sorted({*(self.revisions or ())} - {*(self.parts or ())}):
             raise ValueError(f"revisions has {stray[0]}, which is not among the parts")
+        if self.column and not self.samples:
+            raise ValueError("column names a column of the samples, so it needs samples")
         if self.weights and self.precision:
             raise ValueError("weights takes the place of precision, so give one or the other")
         return self

@@ -72,6 +72,7 @@ def _by_role(_: click.Context, __: click.Parameter, flags: list[str]) -> dict[st
     help="An input's range, like x=1x3x32x32:4x3x64x64:8x3x512x512. May be repeated.",
 )
 @options.samples("Your own inputs, to calibrate, gate and time on.")
+@options.column
 @click.option("--tolerance", type=float, help="Replace the gate's limit. This is recorded.")
 @click.option("--max-tokens", type=int, help="Change the checkpoint's length limit.")
 @click.option("--cache-mb", type=int, help="For generate: the KV cache's size.  [default: 1024]")
@@ -255,12 +256,19 @@ def _summary(verdict: "Verdict", manifest: "Manifest") -> str:
 @click.argument("name")
 @options.repo
 @options.samples("Gate on these inputs too. Loads the source, so it needs the [build] extra.")
+@options.column
 @options.as_json
 @options.server
 def verify(
-    name: str, repo: Path, samples: Path | None, as_json: bool, connect: options.Connect
+    name: str,
+    repo: Path,
+    samples: Path | None,
+    column: str | None,
+    as_json: bool,
+    connect: options.Connect,
 ) -> None:
     """Run the gate against a running server."""
+    options.check_column(column, samples)
     with options.needs("backend"):
         from slipway_backend.manifest import Manifest
         from slipway_build import gate
@@ -285,7 +293,7 @@ def verify(
             with options.needs("build"):
                 from slipway_build.build import reference_probes
 
-                probes += reference_probes(repository, name, samples)
+                probes += reference_probes(repository, name, samples, column)
         assert manifest.served_verdict
         limit = manifest.served_verdict.limit
         verdict = gate.run(client, name, manifest.deployment.task, probes, limit)

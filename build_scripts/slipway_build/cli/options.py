@@ -26,10 +26,18 @@ repo = click.option(
     help="The model repository.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
+column = click.option(
+    "--column", metavar="NAME", help="The column or key that has the texts.  [default: text]"
+)
 
 
 def samples(help: str) -> Callable[[Any], Any]:
     return click.option("--samples", type=click.Path(exists=True, path_type=Path), help=help)
+
+
+def check_column(column: str | None, samples: Path | None) -> None:
+    if column is not None and samples is None:
+        raise click.UsageError("--column names a column of --samples, so pass that too.")
 
 
 def server(command: Callable[..., None]) -> Callable[..., None]:

@@ -221,12 +221,10 @@ class Decoder:
         return chats
 
     def _own_probes(self, logits: reference.Logits) -> list[Probe]:
-        path = self._recipe.samples
-        return (
-            [self._probe(logits, "your samples", self._passages(samples.read_texts(Path(path))))]
-            if path
-            else []
-        )
+        if not self._recipe.samples:
+            return []
+        texts = samples.read_texts(Path(self._recipe.samples), self._recipe.column)
+        return [self._probe(logits, "your samples", self._passages(texts))]
 
     def _probe(
         self,

@@ -140,7 +140,8 @@ class Music:
         )
 
     def _own_songs(self) -> list[Arguments]:
-        return read_samples(Path(self._recipe.samples)) if self._recipe.samples else []
+        path, column = self._recipe.samples, self._recipe.column
+        return read_samples(Path(path), column) if path else []
 
     def _ask_reference[T](self, ask: Callable[..., T], *songs: list[Arguments]) -> T:
         """It is the served code on PyTorch, which widens the weights as it reads them."""

@@ -161,10 +161,11 @@ class BuildTask(Protocol):
     def matches(self, source: Source) -> bool:
         """Whether the checkpoint was made for this task."""
 
-    def read_samples(self, path: Path) -> list[Sample]: ...
+    def read_samples(self, path: Path, column: str | None = None) -> list[Sample]:
+        """`column` names the column or key that has the texts."""
 
     def load_test_calls(
-        self, client: Client, model: str, path: Path | None, items: int
+        self, client: Client, model: str, path: Path | None, items: int, column: str | None = None
     ) -> list[Arguments]:
         """Calls of `items` items each, from the samples at `path` or from the task's own."""
 
@@ -179,6 +180,11 @@ def get(name: str) -> BuildTask:
     if name not in CONTRACTS:
         raise SlipwayError(f"Unknown task {name!r}; the tasks are {', '.join(CONTRACTS)}.")
     return cast(BuildTask, import_module(f"{__name__}.{name}"))
+
+
+def refuse_column(column: str | None) -> None:
+    if column is not None:
+        raise SlipwayError("--column picks texts out of a table, and this model takes none.")
 
 
 def for_parts(roles: Collection[str], task: str | None) -> str | None:

@@ -33,17 +33,17 @@ def matches(source: Source) -> bool:
     return detect.is_gliner2(source) or detect.is_nli(source)
 
 
-def read_samples(path: Path) -> list[Case]:
-    return samples.bounded(path, map(_case, inputs.read_rows(path)))
+def read_samples(path: Path, column: str | None = None) -> list[Case]:
+    return samples.bounded(path, (_case(row, column) for row in inputs.read_rows(path)))
 
 
-def _case(row: inputs.Row) -> Case:
+def _case(row: inputs.Row, column: str | None) -> Case:
     if (tasks := row.fields.get("tasks")) is not None:
         try:
             schema.parse(tasks)
         except InvalidRequest as error:
             raise SlipwayError(f"{row.place}: {error}") from None
-    return Case(row.text(), tasks)
+    return Case(row.text(column or "text"), tasks)
 
 
 def bundled_tasks() -> list[dict[str, Any]]:
@@ -64,7 +64,9 @@ def by_tasks(cases: Iterable[Case]) -> list[Arguments]:
     return list(calls.values())
 
 
-def load_test_calls(client: Client, model: str, path: Path | None, items: int) -> list[Arguments]:
+def load_test_calls(
+    client: Client, model: str, path: Path | None, items: int, column: str | None = None
+) -> list[Arguments]:
     def is_readable(tasks: dict[str, Any]) -> bool:
         try:
             return client.decide(model, [], tasks) == []
@@ -72,7 +74,7 @@ def load_test_calls(client: Client, model: str, path: Path | None, items: int) -
             return False
 
     spare = list(filter(is_readable, bundled_tasks())) or bundled_tasks()
-    cases = with_tasks(read_samples(path or BUNDLED_SAMPLES), spare)
+    cases = with_tasks(read_samples(path or BUNDLED_SAMPLES, column), spare)
     texts = [case.text for case in cases]
     return [
         {"texts": samples.cycled(texts, start, items), "tasks": case.tasks, "truncate": True}

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 METRIC = "mean KL"
 LIMIT = 0.01
-OPTIONS = ("max_tokens", "queue_requests", "cache_mb")
+OPTIONS = ("column", "max_tokens", "queue_requests", "cache_mb")
 _LOAD_TEST_TOKENS, _LOAD_TEST_CHARACTERS = 32, 100
 
 read_samples = samples.read_texts
@@ -26,10 +26,12 @@ def matches(source: Source) -> bool:
     return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in source.architectures())
 
 
-def load_test_calls(client: Client, model: str, path: Path | None, items: int) -> list[Arguments]:
+def load_test_calls(
+    client: Client, model: str, path: Path | None, items: int, column: str | None = None
+) -> list[Arguments]:
     if items > 1:
         raise SlipwayError(f"--items is {items}; {model} takes one prompt a call.")
-    own = samples.read_texts(path or samples.BUNDLED_TEXTS)
+    own = samples.read_texts(path or samples.BUNDLED_TEXTS, column)
     prompts = own if path else [text[:_LOAD_TEST_CHARACTERS] for text in own if text.isascii()]
     return [
         {"prompt": p, "max_tokens": _LOAD_TEST_TOKENS, "ignore_eos": True} for p in prompts if p

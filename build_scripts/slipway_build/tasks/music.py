@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 METRIC = "error (the generator's mean KL, or half the codec's relative L2)"
 LIMIT = generate.LIMIT
 OPTIONS = (
-    *("weights", "generator_weights", "codec_weights"),
+    *("column", "weights", "generator_weights", "codec_weights"),
     *("generator_mb", "codec_mb", "memory_saver", "queue_requests"),
 )
 BUNDLED_SONGS = SAMPLES_FOLDER / "songs.jsonl"
@@ -34,18 +34,20 @@ def matches(source: Source) -> bool:
     return source.has("gen_config.json")
 
 
-def read_samples(path: Path) -> list[Arguments]:
+def read_samples(path: Path, column: str | None = None) -> list[Arguments]:
     rows = inputs.read_rows(path)
     return samples.bounded(
-        path, ({key: row.text(key) for key in ("lyrics", "tags")} for row in rows)
+        path, ({"lyrics": row.text(column or "lyrics"), "tags": row.text("tags")} for row in rows)
     )
 
 
-def load_test_calls(client: Client, model: str, path: Path | None, items: int) -> list[Arguments]:
+def load_test_calls(
+    client: Client, model: str, path: Path | None, items: int, column: str | None = None
+) -> list[Arguments]:
     if items > 1:
         raise SlipwayError(f"--items is {items}; {model} makes one song a call.")
     options = {"seconds": _LOAD_TEST_SECONDS, "ignore_eos": True}
-    return [song | options for song in read_samples(path or BUNDLED_SONGS)]
+    return [song | options for song in read_samples(path or BUNDLED_SONGS, column)]
 
 
 def load(source: Source, recipe: "Recipe") -> Checkpoint:

@@ -9,7 +9,7 @@ import numpy as np
 from slipway import Client, Page
 from slipway_build.ocr import samples
 from slipway_build.source import Source
-from slipway_build.tasks import Arguments, Checkpoint, Comparison
+from slipway_build.tasks import Arguments, Checkpoint, Comparison, refuse_column
 from slipway_build.text.samples import cycled
 
 if TYPE_CHECKING:
@@ -19,14 +19,20 @@ METRIC = "share of characters that differ"
 LIMIT = 0.002
 OPTIONS = ("queue_requests",)
 
-read_samples = samples.read
+
+def read_samples(path: Path, column: str | None = None) -> list[bytes]:
+    refuse_column(column)
+    return samples.read(path)
 
 
 def matches(source: Source) -> bool:
     return False  # it is known by its parts' roles
 
 
-def load_test_calls(client: Client, model: str, path: Path | None, items: int) -> list[Arguments]:
+def load_test_calls(
+    client: Client, model: str, path: Path | None, items: int, column: str | None = None
+) -> list[Arguments]:
+    refuse_column(column)
     files = samples.read(path) if path else samples.rendered(samples.press(), range(3), 35)
     return [{"images": cycled(files, start, items), "max_pages": 1} for start in range(len(files))]
 

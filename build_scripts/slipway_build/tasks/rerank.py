@@ -40,9 +40,11 @@ def matches(source: Source) -> bool:
     return detect.classifier_labels(source) == 1
 
 
-def read_samples(path: Path) -> list[Search]:
+def read_samples(path: Path, column: str | None = None) -> list[Search]:
     rows = inputs.read_rows(path)
-    return samples.bounded(path, (Search(r.text("query"), r.texts("documents")) for r in rows))
+    return samples.bounded(
+        path, (Search(r.text("query"), r.texts(column or "documents")) for r in rows)
+    )
 
 
 def calls(searches: Sequence[Search], items: int) -> list[Arguments]:
@@ -55,8 +57,10 @@ def calls(searches: Sequence[Search], items: int) -> list[Arguments]:
     ]
 
 
-def load_test_calls(client: Client, model: str, path: Path | None, items: int) -> list[Arguments]:
-    return calls(read_samples(path or BUNDLED_SAMPLES), items)
+def load_test_calls(
+    client: Client, model: str, path: Path | None, items: int, column: str | None = None
+) -> list[Arguments]:
+    return calls(read_samples(path or BUNDLED_SAMPLES, column), items)
 
 
 def load(source: Source, recipe: "Recipe") -> Checkpoint:

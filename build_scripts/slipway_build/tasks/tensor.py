@@ -9,7 +9,7 @@ from slipway import Client, SlipwayError
 from slipway.wire import Tensors
 from slipway_backend import rows
 from slipway_build.source import Source
-from slipway_build.tasks import Arguments, Checkpoint, Comparison
+from slipway_build.tasks import Arguments, Checkpoint, Comparison, refuse_column
 from slipway_build.tensor import comparing, making, samples
 from slipway_build.tensor.declared import Declared
 
@@ -20,7 +20,10 @@ METRIC = "relative L2"
 OPTIONS = ("shapes", "queue_requests")
 _MADE_UP_CALLS = 8
 
-read_samples = samples.files
+
+def read_samples(path: Path, column: str | None = None) -> list[Path]:
+    refuse_column(column)
+    return samples.files(path)
 
 
 def matches(source: Source) -> bool:
@@ -29,7 +32,10 @@ def matches(source: Source) -> bool:
     return any(name.endswith("ForImageClassification") for name in source.architectures())
 
 
-def load_test_calls(client: Client, model: str, path: Path | None, items: int) -> list[Arguments]:
+def load_test_calls(
+    client: Client, model: str, path: Path | None, items: int, column: str | None = None
+) -> list[Arguments]:
+    refuse_column(column)
     signature = client.signature(model)
     if items > max(1, signature.max_rows):
         most = f"up to {signature.max_rows} rows" if signature.batched else "one item"

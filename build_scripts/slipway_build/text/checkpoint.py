@@ -84,7 +84,9 @@ class TextCheckpoint(ABC):
         tokenizer.model_max_length = self.max_tokens  # so the reference truncates as we do
         self.limit: float = recipe.tolerance or self.task.LIMIT
         self._bundled = Samples.split(self.task.read_samples(self.task.BUNDLED_SAMPLES))
-        own = self.task.read_samples(Path(recipe.samples)) if recipe.samples else None
+        own = (
+            self.task.read_samples(Path(recipe.samples), recipe.column) if recipe.samples else None
+        )
         self._own = Samples.split(own) if own else None
         self.parameters: int = model.num_parameters(exclude_embeddings=True)
         self._is_heavy = self.parameters >= _HEAVY_PARAMETERS

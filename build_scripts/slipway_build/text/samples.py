@@ -10,7 +10,7 @@ from slipway.errors import SlipwayError
 from slipway_build import inputs
 from slipway_build.tasks import SAMPLES_FOLDER, Arguments
 
-OPTIONS = ("max_tokens", "queue_tokens")
+OPTIONS = ("column", "max_tokens", "queue_tokens")
 BUNDLED_TEXTS = SAMPLES_FOLDER / "texts.jsonl"
 MAX_SAMPLES = 2000
 # How many excerpts are searched for borderline answers.
@@ -19,8 +19,8 @@ EXCERPTS = 400
 _LONGEST_WORD = 24
 
 
-def read_texts(path: Path) -> list[str]:
-    return bounded(path, (row.text() for row in inputs.read_rows(path)))
+def read_texts(path: Path, column: str | None = None) -> list[str]:
+    return bounded(path, (row.text(column or "text") for row in inputs.read_rows(path)))
 
 
 def bounded[T](path: Path, samples: Iterable[T]) -> list[T]:
@@ -39,8 +39,10 @@ def text_calls(texts: Sequence[str], items: int) -> list[Arguments]:
     ]
 
 
-def load_test_calls(client: Client, model: str, path: Path | None, items: int) -> list[Arguments]:
-    return text_calls(read_texts(path or BUNDLED_TEXTS), items)
+def load_test_calls(
+    client: Client, model: str, path: Path | None, items: int, column: str | None = None
+) -> list[Arguments]:
+    return text_calls(read_texts(path or BUNDLED_TEXTS, column), items)
 
 
 def cycled[T](texts: Sequence[T], start: int, count: int) -> list[T]:
