@@ -1,0 +1,1 @@
+"""Load tests. Only `user` and `stage` import Locust, which patches the process for gevent."""
