@@ -2,8 +2,7 @@
 
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -24,9 +23,9 @@ class LocalCaller(Caller):
         responses = list(pipeline(self._submit, call.requests))
         return call.merge([*responses, *pipeline(self._submit, call.follow_up(responses))])
 
-    def _submit(self, request: Request) -> Future[Tensors]:
+    def _submit(self, request: Request) -> Callable[[], Tensors]:
         with self._lock:  # as Triton does, hand over one request at a time
-            return self._model.submit(request)
+            return self._model.submit(request).result
 
 
 @contextmanager

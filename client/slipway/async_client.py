@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from typing import Any, Unpack
 
@@ -16,11 +16,12 @@ from slipway.calls import Arrays, Call
 from slipway.composing import Composing, Trace
 from slipway.connection import READY_POLL_SECONDS, Connection
 from slipway.errors import InvalidRequest, SlipwayError, Unavailable
+from slipway.resending import Answer, Attempts, OneVersion
 from slipway.results import Completion, Decision, ModelStatus, Page, Ranked, Song
 from slipway.sampling import Prompt, Sampling
 from slipway.schema import Tasks
 from slipway.signature import Signature
-from slipway.wire import Floats, Request, Tensors
+from slipway.wire import Activity, Floats, Request, Tensors
 
 
 class AsyncClient(Connection):
@@ -152,16 +153,23 @@ class AsyncClient(Connection):
 
     async def status(self) -> list[ModelStatus]:
         """The models that the server has loaded."""
-        models = []
         with self._typed_errors():
-            listing = service_pb2.ModelStatisticsRequest()
-            for model in (
-                await self._stub.ModelStatistics(listing, **self._settings())
-            ).model_stats:
-                request = service_pb2.ModelConfigRequest(name=model.name, version=model.version)
-                response = await self._stub.ModelConfig(request, **self._settings())
-                models.append(protocol.model_status(model, response.config))
+            request = service_pb2.ModelStatisticsRequest()
+            listed = (await self._stub.ModelStatistics(request, **self._settings())).model_stats
+        models = []
+        for model in listed:
+            with suppress(InvalidRequest):
+                models.append(protocol.model_status(model, await self._config(model.name)))
         return models
+
+    async def activity(self, model: str) -> Activity | None:
+        """Live rates, from the model's own process. None if one of Triton's backends runs it."""
+        if call := protocol.activity_call(model, await self._config(model)):
+            try:
+                await self._exchange(call, call.requests)
+            except InvalidRequest as refusal:
+                return protocol.activity(refusal)
+        return None
 
     async def signature(self, model: str) -> Signature:
         """A `tensor` model's inputs, their ranges, and its outputs."""
@@ -170,62 +178,98 @@ class AsyncClient(Connection):
         raise protocol.no_signature(model)
 
     async def _fetch_signature(self, model: str) -> Signature | None:
-        with self._typed_errors():
-            request = service_pb2.ModelConfigRequest(name=model)
-            response = await self._stub.ModelConfig(request, **self._settings())
-        self._signatures[model] = protocol.signature(response.config)
+        self._signatures[model] = protocol.signature(await self._config(model))
         return self._signatures[model]
+
+    async def _config(self, model: str) -> protocol.Message:
+        request, attempts = service_pb2.ModelConfigRequest(name=model), self._attempts()
+        response = await self._retry(
+            attempts,
+            lambda: self._stub.ModelConfig(request, **self._settings(attempts.seconds_left)),
+        )
+        return response.config
+
+    async def _retry[T](self, attempts: Attempts, attempt: Callable[[], Awaitable[T]]) -> T:
+        while True:
+            try:
+                with self._typed_errors(attempts.timeout):
+                    return await attempt()
+            except SlipwayError as error:
+                await asyncio.sleep(attempts.pause_after(error))
 
     async def _run[T](self, call: Call[T]) -> T:
         try:
             if self._is_in_doubt(call) and (signature := await self._fetch_signature(call.model)):
                 signature.check(call.requests[0].inputs)
-            with self._typed_errors(call.patience):
-                responses = await self._exchange(call, call.requests)
-                return call.merge(responses + await self._exchange(call, call.follow_up(responses)))
+            responses = await self._exchange(call, call.requests)
+            return call.merge(responses + await self._exchange(call, call.follow_up(responses)))
         except InvalidRequest as refusal:
             raise await self._explained(call, refusal) from None
 
     async def _responses(self, call: Call[Any]) -> AsyncGenerator[Tensors, None]:
-        stream, last = self._open_stream(call, call.requests[0]), None
+        """Tried again only until the first comes, since the caller has seen that."""
+
+        async def begin() -> tuple[Tensors, AsyncGenerator[Tensors, None]]:
+            responses = _decoded(self._open_stream(call, call.requests[0], attempts))
+            return await anext(responses), responses
+
+        attempts = self._attempts(call.patience)
         try:
-            with self._typed_errors(call.patience):
-                async for message in stream:
-                    yield (last := protocol.decode_streamed(message))
-            protocol.check_ended(last)
+            first, rest = await self._retry(attempts, begin)
+            async with aclosing(rest):
+                yield first
+                with self._typed_errors(attempts.timeout):
+                    async for response in rest:
+                        yield response
         except InvalidRequest as refusal:
             raise await self._explained(call, refusal) from None
-        finally:
-            stream.cancel()
 
     async def _explained(self, call: Call[Any], refusal: InvalidRequest) -> SlipwayError:
         with suppress(SlipwayError):
             return protocol.explain(call, refusal, await self.status())
         return refusal
 
-    async def _exchange[T](self, call: Call[T], requests: Sequence[Request]) -> list[Tensors]:
-        responses, streams = [], wire.CONTRACTS[call.task].streams
-        in_flight: deque[Any] = deque()
+    async def _exchange(self, call: Call[Any], requests: Sequence[Request]) -> list[Tensors]:
+        answers = OneVersion(requests)
+        while needed := answers.needed():
+            answers.take(await self._pipeline(call, needed))
+        return answers.tensors()
+
+    async def _pipeline(self, call: Call[Any], requests: Sequence[Request]) -> list[Answer]:
+        if len(requests) == 1:
+            return [await self._answer(call, requests[0])]
+        answers = []
+        in_flight: deque[asyncio.Task[Answer]] = deque()
         try:
             for request in requests:
                 if len(in_flight) == calls.IN_FLIGHT:
-                    responses.append(await _answer(in_flight.popleft(), streams))
-                if streams:
-                    in_flight.append(self._open_stream(call, request))
-                else:
-                    in_flight.append(
-                        self._infer(protocol.encode(call, request), **self._settings())
-                    )
+                    answers.append(await in_flight.popleft())
+                in_flight.append(asyncio.create_task(self._answer(call, request)))
             while in_flight:
-                responses.append(await _answer(in_flight.popleft(), streams))
+                answers.append(await in_flight.popleft())
         finally:
             for abandoned in in_flight:
                 abandoned.cancel()
-        return responses
+            await asyncio.gather(*in_flight, return_exceptions=True)
+        return answers
+
+    async def _answer(self, call: Call[Any], request: Request) -> Answer:
+        async def attempt() -> Answer:
+            if wire.CONTRACTS[call.task].streams:
+                stream = self._open_stream(call, request, attempts)
+                return Answer("", [response async for response in _decoded(stream)][-1])
+            settings = self._settings(attempts.seconds_left)
+            return protocol.answer(await self._infer(protocol.encode(call, request), **settings))
+
+        attempts = self._attempts(call.patience)
+        return await self._retry(attempts, attempt)
 
 
-async def _answer(pending: Any, streams: bool) -> Tensors:
-    if not streams:
-        return protocol.decode(await pending)
-    responses = [protocol.decode_streamed(message) async for message in pending]
-    return protocol.check_ended(responses[-1] if responses else None)
+async def _decoded(stream: Any) -> AsyncGenerator[Tensors, None]:
+    last = None
+    try:
+        async for message in stream:
+            yield (last := protocol.decode_streamed(message))
+        protocol.check_ended(last)
+    finally:
+        stream.cancel()

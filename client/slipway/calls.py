@@ -40,7 +40,8 @@ class Call[T]:
         if not isinstance(self.model, str) or not self.model or not self.model.isprintable():
             raise InvalidRequest(f"model is {self.model!r:.60}; it must be a model's name.")
         for request in self.requests[:1]:
-            wire.check_options(self.task, request.options)
+            if wire.ACTIVITY not in request.options:
+                wire.check_options(self.task, request.options)
 
 
 def embed(model: str, texts: Iterable[str], truncate: bool, prompt: str | None) -> Call[Floats]:

@@ -4,8 +4,9 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
-from typing import Any, Protocol, Unpack
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from typing import Any, Unpack
 
 import grpc
 from numpy.typing import ArrayLike
@@ -16,11 +17,12 @@ from slipway.calls import Arrays, Call
 from slipway.composing import Composing, Trace
 from slipway.connection import READY_POLL_SECONDS, Connection
 from slipway.errors import InvalidRequest, SlipwayError, Unavailable
+from slipway.resending import Answer, Attempts, OneVersion
 from slipway.results import Completion, Decision, ModelStatus, Page, Ranked, Song
 from slipway.sampling import Prompt, Sampling
 from slipway.schema import Tasks
 from slipway.signature import Signature
-from slipway.wire import Floats, Request, Tensors
+from slipway.wire import Activity, Floats, Request, Tensors
 
 
 class Caller(ABC):
@@ -160,15 +162,24 @@ class Client(Connection, Caller):
 
     def status(self) -> list[ModelStatus]:
         """The models that the server has loaded."""
-        models = []
+        # Statistics list the models too, and unlike the repository index they are not locked.
         with self._typed_errors():
-            # Statistics list the models too, and unlike the repository index they are not locked.
-            listing = service_pb2.ModelStatisticsRequest()
-            for model in self._stub.ModelStatistics(listing, **self._settings()).model_stats:
-                request = service_pb2.ModelConfigRequest(name=model.name, version=model.version)
-                response = self._stub.ModelConfig(request, **self._settings())
-                models.append(protocol.model_status(model, response.config))
+            request = service_pb2.ModelStatisticsRequest()
+            listed = self._stub.ModelStatistics(request, **self._settings()).model_stats
+        models = []
+        for model in listed:
+            with suppress(InvalidRequest):  # another replica answered, which lacks it
+                models.append(protocol.model_status(model, self._config(model.name)))
         return models
+
+    def activity(self, model: str) -> Activity | None:
+        """Live rates, from the model's own process. None if one of Triton's backends runs it."""
+        if call := protocol.activity_call(model, self._config(model)):
+            try:
+                self._exchange(call, call.requests)
+            except InvalidRequest as refusal:
+                return protocol.activity(refusal)
+        return None
 
     def signature(self, model: str) -> Signature:
         """A `tensor` model's inputs, their ranges, and its outputs."""
@@ -177,75 +188,105 @@ class Client(Connection, Caller):
         raise protocol.no_signature(model)
 
     def _fetch_signature(self, model: str) -> Signature | None:
-        with self._typed_errors():
-            request = service_pb2.ModelConfigRequest(name=model)
-            response = self._stub.ModelConfig(request, **self._settings())
-        self._signatures[model] = protocol.signature(response.config)
+        self._signatures[model] = protocol.signature(self._config(model))
         return self._signatures[model]
+
+    def _config(self, model: str) -> protocol.Message:
+        request, attempts = service_pb2.ModelConfigRequest(name=model), self._attempts()
+        return self._retry(
+            attempts,
+            lambda: self._stub.ModelConfig(request, **self._settings(attempts.seconds_left)).config,
+        )
+
+    def _retry[T](self, attempts: Attempts, attempt: Callable[[], T]) -> T:
+        while True:
+            try:
+                with self._typed_errors(attempts.timeout):
+                    return attempt()
+            except SlipwayError as error:
+                time.sleep(attempts.pause_after(error))
 
     def _run[T](self, call: Call[T]) -> T:
         try:
             if self._is_in_doubt(call) and (signature := self._fetch_signature(call.model)):
                 signature.check(call.requests[0].inputs)
-            with self._typed_errors(call.patience):
-                responses = self._exchange(call, call.requests)
-                return call.merge(responses + self._exchange(call, call.follow_up(responses)))
+            responses = self._exchange(call, call.requests)
+            return call.merge(responses + self._exchange(call, call.follow_up(responses)))
         except InvalidRequest as refusal:
             raise self._explained(call, refusal) from None
 
     def _responses(self, call: Call[Any]) -> Generator[Tensors, None, None]:
-        stream, last = self._open_stream(call, call.requests[0]), None
+        """Tried again only until the first comes, since the caller has seen that."""
+
+        def begin() -> tuple[Tensors, Iterator[Tensors]]:
+            stream = self._open_stream(call, call.requests[0], attempts)
+            opened.callback(stream.cancel)
+            return next(responses := _decoded(stream)), responses
+
+        attempts = self._attempts(call.patience)
         try:
-            with self._typed_errors(call.patience):
-                for message in stream:
-                    yield (last := protocol.decode_streamed(message))
-            protocol.check_ended(last)
+            with ExitStack() as opened, self._typed_errors(attempts.timeout):
+                first, rest = self._retry(attempts, begin)
+                yield first
+                yield from rest
         except InvalidRequest as refusal:
             raise self._explained(call, refusal) from None
-        finally:
-            stream.cancel()
 
     def _explained(self, call: Call[Any], refusal: InvalidRequest) -> SlipwayError:
         with suppress(SlipwayError):
             return protocol.explain(call, refusal, self.status())
         return refusal
 
-    def _exchange[T](self, call: Call[T], requests: Sequence[Request]) -> list[Tensors]:
-        if wire.CONTRACTS[call.task].streams:
-            return list(pipeline(lambda one: _Whole(self._open_stream(call, one)), requests))
-        infer, settings = self._infer, self._settings()
-        if len(requests) == 1:
-            # A gRPC future starts a thread, which a lone request should not wait for.
-            return [protocol.decode(infer(protocol.encode(call, requests[0]), **settings))]
-        responses = pipeline(
-            lambda request: infer.future(protocol.encode(call, request), **settings), requests
-        )
-        return [protocol.decode(response) for response in responses]
+    def _exchange(self, call: Call[Any], requests: Sequence[Request]) -> list[Tensors]:
+        answers = OneVersion(requests)
+        while needed := answers.needed():
+            latest: deque[Any] = deque(maxlen=2 * calls.IN_FLIGHT)
+            try:
+                start = partial(self._start, call, len(needed) == 1, latest.append)
+                answers.take(list(pipeline(start, needed)))
+            finally:
+                for rpc in latest:  # any that is still in flight is for a call that failed
+                    rpc.cancel()
+        return answers.tensors()
+
+    def _start(
+        self, call: Call[Any], is_alone: bool, on_sent: Callable[[Any], None], request: Request
+    ) -> Callable[[], Answer]:
+        """Send a request. What this returns waits for its answer, and retries if need be."""
+
+        def send() -> Callable[[], Answer]:
+            if wire.CONTRACTS[call.task].streams:
+                on_sent(stream := self._open_stream(call, request, attempts))
+                return lambda: Answer("", [*_decoded(stream)][-1])
+            message, settings = (
+                protocol.encode(call, request),
+                self._settings(attempts.seconds_left),
+            )
+            if is_alone:  # a gRPC future starts a thread, which it should not wait for
+                return lambda: protocol.answer(self._infer(message, **settings))
+            on_sent(future := self._infer.future(message, **settings))
+            return lambda: protocol.answer(future.result())
+
+        attempts = self._attempts(call.patience)
+        sent = [send()]
+        return lambda: self._retry(attempts, lambda: (sent.pop() if sent else send())())
 
 
-class Pending[T](Protocol):
-    def result(self) -> T: ...
+def _decoded(stream: Any) -> Iterator[Tensors]:
+    last = None
+    for message in stream:
+        yield (last := protocol.decode_streamed(message))
+    protocol.check_ended(last)
 
 
-class _Whole:
-    """The one response to a request that is not streamed, on a model that could."""
-
-    def __init__(self, responses: Any) -> None:
-        self._responses = responses
-
-    def result(self) -> Tensors:
-        try:
-            return protocol.check_ended([None, *map(protocol.decode_streamed, self._responses)][-1])
-        finally:
-            self._responses.cancel()
-
-
-def pipeline[T](start: Callable[[Request], Pending[T]], requests: Iterable[Request]) -> Iterator[T]:
+def pipeline[T](
+    start: Callable[[Request], Callable[[], T]], requests: Iterable[Request]
+) -> Iterator[T]:
     """Each request's result in order, with a few in flight so that the server never runs dry."""
-    in_flight: deque[Pending[T]] = deque()
+    in_flight: deque[Callable[[], T]] = deque()
     for request in requests:
         if len(in_flight) == calls.IN_FLIGHT:
-            yield in_flight.popleft().result()
+            yield in_flight.popleft()()
         in_flight.append(start(request))
-    for pending in in_flight:
-        yield pending.result()
+    for result in in_flight:
+        yield result()

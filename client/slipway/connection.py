@@ -1,6 +1,5 @@
 """A connection's settings, shared by the blocking and the asyncio client."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,12 +13,26 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from slipway import protocol
 from slipway.calls import Call
 from slipway.errors import InvalidRequest, Unavailable
+from slipway.resending import Attempts
 from slipway.signature import Signature
 from slipway.wire import Request
 
 DEFAULT_ADDRESS = "127.0.0.1:8001"
 READY_POLL_SECONDS = 0.05
-_MAX_RETRIES = 4  # gRPC makes five attempts at most
+_CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    # A stream is then read on its caller's thread. gRPC's own would deadlock under Locust.
+    ("SingleThreadedUnaryStream", 1),
+    # gRPC's defaults would go on failing for up to two minutes after a server came back.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.lb_policy_name", "round_robin"),
+    ("grpc.dns_min_time_between_resolutions_ms", 2000),
+    # With keepalive on, TCP gives up on a host that has vanished once data goes unacknowledged for
+    # the timeout. Triton hangs up on a client that pings more than once in five minutes.
+    ("grpc.keepalive_time_ms", 360_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +61,7 @@ class Connection:
         tls: Tls | None = None,
         metadata: Mapping[str, str] | None = None,
     ) -> None:
-        """Connect on first use.
+        """Connect on first use. Requests take turns among all the servers that `address` names.
 
         `timeout` is the deadline of each request in seconds, retries included; a long list is
         many requests. A request that meets an overloaded or unreachable server is sent again up
@@ -62,12 +75,11 @@ class Connection:
             raise ValueError(f"tls is {tls!r}; pass Tls(), with any certificate files.")
         if not (timeout and timeout > 0):
             raise ValueError(f"timeout is {timeout}; it must be above 0 seconds.")
-        if not 0 <= retries <= _MAX_RETRIES:
-            raise ValueError(f"retries is {retries}; it must be from 0 to {_MAX_RETRIES}.")
+        if not isinstance(retries, int) or retries < 0:
+            raise ValueError(f"retries is {retries}; it must be a whole number from 0.")
         self.address = address
-        self._timeout = timeout
+        self._timeout, self._retries = timeout, retries
         self._metadata = tuple((key.lower(), value) for key, value in (metadata or {}).items())
-        self._options = _channel_options(retries)
         self._credentials = tls.credentials() if tls else None
         self._signatures: dict[str, Signature | None] = {}
         self._prepare()
@@ -79,8 +91,8 @@ class Connection:
     @cached_property
     def _channel(self) -> Any:
         if self._credentials:
-            return self._grpc.secure_channel(self.address, self._credentials, self._options)
-        return self._grpc.insecure_channel(self.address, self._options)
+            return self._grpc.secure_channel(self.address, self._credentials, _CHANNEL_OPTIONS)
+        return self._grpc.insecure_channel(self.address, _CHANNEL_OPTIONS)
 
     @cached_property
     def _stub(self) -> Any:
@@ -92,14 +104,15 @@ class Connection:
         parse = service_pb2.ModelInferResponse.FromString
         return self._channel.unary_unary(protocol.INFER_METHOD, response_deserializer=parse)
 
-    def _open_stream(self, call: Call[Any], request: Request) -> Any:
+    def _attempts(self, patience: float = 1) -> Attempts:
+        return Attempts(self._retries, self._timeout * patience)
+
+    def _open_stream(self, call: Call[Any], request: Request, attempts: Attempts) -> Any:
         """An iterator of the responses to one request, which can be cancelled."""
         parse = service_pb2.ModelStreamInferResponse.FromString
         # One message and the end of the caller's side look the same to the server either way.
         start = self._channel.unary_stream(protocol.STREAM_METHOD, response_deserializer=parse)
-        return start(
-            protocol.encode(call, request), **self._settings(self._timeout * call.patience)
-        )
+        return start(protocol.encode(call, request), **self._settings(attempts.seconds_left))
 
     def _is_in_doubt(self, call: Call[Any]) -> bool:
         """Whether a `tensor` call must be checked against the model's signature as it is now.
@@ -124,39 +137,11 @@ class Connection:
         }
 
     @contextmanager
-    def _typed_errors(self, patience: float = 1) -> Iterator[None]:
+    def _typed_errors(self, timeout: float | None = None) -> Iterator[None]:
         try:
             yield
         except grpc.RpcError as error:
-            raise protocol.translate(error, self.address, self._timeout * patience) from None
+            raise protocol.translate(error, self.address, timeout or self._timeout) from None
 
     def _not_ready(self, timeout: float) -> Unavailable:
         return Unavailable(f"The server at {self.address} was not ready within {timeout:g} s.")
-
-
-def _channel_options(retries: int) -> list[tuple[str, int | str]]:
-    options: list[tuple[str, int | str]] = [
-        ("grpc.max_receive_message_length", -1),
-        # A stream is then read on its caller's thread. gRPC's own would deadlock under Locust.
-        ("SingleThreadedUnaryStream", 1),
-        ("grpc.per_rpc_retry_buffer_size", 8 << 20),
-        # gRPC's defaults would go on failing for up to two minutes after a server came back.
-        ("grpc.initial_reconnect_backoff_ms", 100),
-        ("grpc.max_reconnect_backoff_ms", 500),
-    ]
-    if retries:
-        policy = {
-            "maxAttempts": retries + 1,
-            "initialBackoff": "0.1s",
-            "maxBackoff": "2s",
-            "backoffMultiplier": 3,
-            "retryableStatusCodes": ["UNAVAILABLE"],
-        }
-        service = "inference.GRPCInferenceService"
-        methods = [
-            {"service": service, "method": name}
-            for name in ("ModelInfer", "ModelStreamInfer", "ModelConfig")
-        ]
-        config = {"methodConfig": [{"name": methods, "retryPolicy": policy}]}
-        options.append(("grpc.service_config", json.dumps(config)))
-    return options

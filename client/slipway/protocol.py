@@ -1,12 +1,14 @@
 """Requests, responses and errors in the messages of Triton's gRPC service."""
 
+import json
 import re
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
 import grpc
 import numpy as np
-from tritonclient.grpc import service_pb2
+from tritonclient.grpc import model_config_pb2, service_pb2
 from tritonclient.utils import (
     deserialize_bytes_tensor,
     np_to_triton_dtype,
@@ -17,6 +19,7 @@ from tritonclient.utils import (
 from slipway import wire
 from slipway.calls import Call
 from slipway.errors import DeadlineExceeded, InvalidRequest, Overloaded, SlipwayError, Unavailable
+from slipway.resending import Answer
 from slipway.results import ModelStatus
 from slipway.signature import PARAMETER, Signature
 
@@ -27,6 +30,12 @@ INFER_METHOD = "/inference.GRPCInferenceService/ModelInfer"
 STREAM_METHOD = "/inference.GRPCInferenceService/ModelStreamInfer"
 # Triton's own refusals, in a stream.
 _REFUSALS = re.compile(r"unknown model|unexpected inference|expected \d+ inputs|invalid input")
+# Triton's words, under any status, while it stops or has lost a model's process.
+_OUTAGES = re.compile(
+    r"Request for unknown model: .* (has no available versions|is not at ready state)"
+    r"|(Failed to process the request\(s\) for model .*)?Stub process .* is not healthy"
+    r"|Server not ready|Server is stopping"
+)
 # A field's number, and 2 for one that gives its length.
 _RAW_INPUT_TAG = bytes([service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2])
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param"}
@@ -68,10 +77,16 @@ def decode(response: Message) -> wire.Tensors:
     return tensors
 
 
+def answer(response: Message) -> Answer:
+    return Answer(response.model_version, decode(response))
+
+
 def decode_streamed(message: Message) -> wire.Tensors:
     """An error in a stream is only words. Asked for a status too, Triton 2.51 can crash."""
     if not (words := message.error_message):
         return decode(message.infer_response)
+    if _OUTAGES.match(words):
+        raise Unavailable(f"The server is not available. ({words})")
     if words.startswith(wire.INVALID) or _REFUSALS.search(words):
         raise InvalidRequest(words.removeprefix(wire.INVALID))
     raise Overloaded(words) if wire.QUEUE_FULL in words else SlipwayError(words)
@@ -89,9 +104,32 @@ def model_status(statistics: Message, config: Message) -> ModelStatus:
     return ModelStatus(statistics.name, int(statistics.version), **described)
 
 
+def activity_call(model: str, config: Message) -> Call[None] | None:
+    """The smallest request that Triton hands to the model's process. None if it has none."""
+    if config.backend != "python" or "task" not in config.parameters:
+        return None
+    inputs = {}
+    for tensor in config.input:
+        if not tensor.optional:
+            name = model_config_pb2.DataType.Name(tensor.data_type).removeprefix("TYPE_")
+            shape = [max(0, size) for size in tensor.dims]
+            blank = b"" if name == "STRING" else 0
+            inputs[tensor.name] = np.full(shape, blank, wire.DTYPES.get(name, object))
+    request = wire.Request(inputs, {wire.ACTIVITY: True})
+    return Call(model, config.parameters["task"].string_value, [request], lambda _: None)
+
+
+def activity(refusal: InvalidRequest) -> wire.Activity | None:
+    """None from a backend that does not know the option."""
+    if not str(refusal).startswith(wire.ACTIVITY):
+        return None
+    found = json.loads(str(refusal).removeprefix(wire.ACTIVITY))
+    return wire.Activity(*(found[field.name] for field in fields(wire.Activity)))
+
+
 def translate(error: grpc.RpcError, address: str, timeout: float) -> SlipwayError:
     details = error.details() or ""
-    match error.code():
+    match grpc.StatusCode.UNAVAILABLE if _OUTAGES.match(details) else error.code():
         case grpc.StatusCode.INVALID_ARGUMENT | grpc.StatusCode.NOT_FOUND:
             return InvalidRequest(details)
         case grpc.StatusCode.UNIMPLEMENTED if "decoupled" in details:
