@@ -1,9 +1,15 @@
 """Runs the product as users do, and watches its processes and files."""
 
 import hashlib
+import json
+import re
+import shutil
 import subprocess
 import sys
+import threading
 import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -76,6 +82,71 @@ def assert_all_end(processes):
     while alive := list(filter(is_alive, processes)):
         assert time.monotonic() < deadline, alive
         time.sleep(0.1)
+
+
+def eventually(find, seconds=60):
+    """The first true value that it gives."""
+    deadline = time.monotonic() + seconds
+    while not (found := find()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+def model_process(parent, model):
+    """Triton's stub for a model."""
+    found = psutil.Process(parent.pid).children(recursive=True)
+    return next(p for p in found if "stub" in p.name() and f"/{model}/" in " ".join(p.cmdline()))
+
+
+@contextmanager
+def traffic(*calls):
+    """A thread repeats each call. Yields their results so far, and then raises any failure."""
+    results, ending = [], threading.Event()
+
+    def repeat(call):
+        while not ending.wait(0.005):
+            results.append(call())
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        callers = [pool.submit(repeat, call) for call in calls]
+        try:
+            yield results
+        finally:
+            ending.set()
+            for caller in callers:
+                caller.result()
+
+
+def go_on(results, count=20):
+    """Wait for so many more."""
+    enough = len(results) + count
+    eventually(lambda: len(results) >= enough)
+
+
+def copy_models(repository, root, *names):
+    """With their parts."""
+    for name in names:
+        for folder in [repository / name, *repository.glob(f"{name}.*.v1")]:
+            shutil.copytree(folder, root / folder.name)
+    return root
+
+
+def edit_manifest(model, change):
+    file = model / "1" / "manifest.json"
+    manifest = json.loads(file.read_text())
+    change(manifest)
+    file.write_text(json.dumps(manifest))
+
+
+def metric(port, name, **labels):
+    """The sum of the series that have those labels."""
+    with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:
+        series = re.findall(rf"^{name}{{(.*)}} (\S+)$", response.read().decode(), re.MULTILINE)
+    wanted = {f'{key}="{value}"' for key, value in labels.items()}
+    values = [float(value) for found, value in series if wanted <= {*found.split(",")}]
+    assert values, f"no {name} with {labels}"
+    return sum(values)
 
 
 def snapshot(folder):

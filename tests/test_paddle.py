@@ -19,7 +19,7 @@ from slipway.wire import TensorSpec
 from slipway_backend import engines
 from slipway_backend.cores import Threads
 from slipway_backend.engines import paddle as engine
-from slipway_build import cache_key
+from slipway_build.digests import digest
 from slipway_build.paddle import conversion, converter, folder, hpi, store
 
 THREADS = Threads(cores=2, streams=2, per_stream=1)
@@ -310,10 +310,10 @@ class TestConversion:
         made = graph.stat().st_mtime_ns
         assert convert(first, cache).stat().st_mtime_ns == made
         weights = first.program.with_suffix(".pdiparams")
-        old, program = weights.stat(), cache_key.digest(first.program)
+        old, program = weights.stat(), digest(first.program)
         second = save(seed=1)
         os.utime(weights, ns=(old.st_atime_ns, old.st_mtime_ns))
-        assert (weights.stat().st_size, cache_key.digest(first.program)) == (old.st_size, program)
+        assert (weights.stat().st_size, digest(first.program)) == (old.st_size, program)
         check(load_onnx(convert(second, cache)), second)
 
     def test_a_damaged_entry_is_redone(self, save, cache):

@@ -1,6 +1,5 @@
 """`slipway serve`: starting, refusing, overload and stopping."""
 
-import json
 import os
 import platform
 import shutil
@@ -13,16 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import assert_all_end, descendants, ready_address, refusal, running
+from harness import assert_all_end, descendants, edit_manifest, ready_address, refusal, running
 from slipway import Client, Overloaded, SlipwayError
 from slipway_build import launcher, triton_install
-
-
-def edit_manifest(repository, change):
-    file = repository / "embed" / "1" / "manifest.json"
-    manifest = json.loads(file.read_text())
-    change(manifest)
-    file.write_text(json.dumps(manifest))
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -81,6 +73,17 @@ def test_a_taken_port(own_repository):
     assert f"Cannot listen on port {port}: Address already in use" in message
 
 
+def test_the_embedded_triton_takes_only_loopback(own_repository):
+    message = refusal("serve", "--repo", own_repository, "--host", "192.0.2.1")
+    assert "published vulnerabilities, so it listens on loopback only" in message
+
+
+def test_two_services_cannot_share_a_port(own_repository):
+    port = launcher.free_port()
+    message = refusal("serve", "--repo", own_repository, "--port", port, "--metrics-port", port)
+    assert f"--port and --metrics-port are both {port}" in message
+
+
 def test_an_empty_repository(tmp_path):
     assert "has no built models. Run `slipway build SOURCE`" in refusal("serve", "--repo", tmp_path)
 
@@ -93,7 +96,7 @@ def test_a_damaged_model_is_named(own_repository):
 
 
 def test_a_newer_format_is_refused(own_repository):
-    edit_manifest(own_repository, lambda manifest: manifest.update(format_version=2))
+    edit_manifest(own_repository / "embed", lambda manifest: manifest.update(format_version=2))
     assert "has format version 2" in refusal("serve", "--repo", own_repository, "--port", 0)
 
 
@@ -126,7 +129,9 @@ def test_a_tritonserver_on_the_path_is_preferred(own_repository, tmp_path):
 
 
 def test_overload_is_refused_and_retries_ride_it_out(own_repository):
-    edit_manifest(own_repository, lambda m: m["deployment"]["settings"].update(queue_tokens=1))
+    edit_manifest(
+        own_repository / "embed", lambda m: m["deployment"]["settings"].update(queue_tokens=1)
+    )
 
     def ask(client):
         try:

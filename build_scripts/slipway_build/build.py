@@ -23,11 +23,12 @@ from slipway_build import (
     triton_install,
     workspace,
 )
+from slipway_build.digests import digest
 from slipway_build.gate import Probe
 from slipway_build.paddle.folder import PaddleModel
 from slipway_build.progress import say, step
 from slipway_build.recipe import Recipe
-from slipway_build.repository import Repository, placement
+from slipway_build.repository import Damaged, Repository, placement
 from slipway_build.source import Source
 from slipway_build.tasks import Choice, Evidence, Variant
 from slipway_build.text import detect
@@ -151,10 +152,11 @@ def _why_build(repository: Repository, plan: Plan) -> str | None:
         return "its manifest is damaged"
     if changed := [part for part in plan.key if manifest.cache_key.get(part) != plan.key[part]]:
         return f"changed {', '.join(changed)}"
-    for key, digest in manifest.files.items():
-        file = repository.file(plan.name, key)
-        if not file.is_file() or cache_key.digest(file) != digest:
-            return f"its {key} is damaged"
+    parts = triton_config.parts(triton_config.read(folder.parent))
+    try:
+        repository.check_whole(plan.name, int(folder.name), parts)
+    except Damaged as error:
+        return str(error)
     return None
 
 
@@ -239,7 +241,7 @@ def _try(
 
 
 def _digests(built: Path, files: Sequence[Path]) -> dict[str, str]:
-    return {file.relative_to(built).as_posix(): cache_key.digest(file) for file in sorted(files)}
+    return {file.relative_to(built).as_posix(): digest(file) for file in sorted(files)}
 
 
 def _check_served(
@@ -257,9 +259,10 @@ def _check_served(
     with launcher.serve(repository) as server, Client(server.address, timeout=3600) as client:
         verdict = gate.run(client, name, task, evidence.gate, limit)
         if verdict.failure:
+            logged = "".join(f"\n{error}" for error in server.run.errors()[:1])
             raise SlipwayError(
                 f"Through Triton the winner failed the gate on {verdict.failure}. "
-                "Nothing was published."
+                f"Nothing was published. {server.run.loss or ''}{logged}".strip()
             )
         # `verify` must not ask what a sound model cannot answer.
         stored = [

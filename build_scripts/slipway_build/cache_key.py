@@ -11,6 +11,7 @@ import slipway_backend
 import slipway_build
 from slipway_backend import cpu, engines, gpu
 from slipway_backend.cores import Threads
+from slipway_build.digests import digest
 from slipway_build.recipe import Recipe
 from slipway_build.source import Source
 from slipway_build.tasks import Choice
@@ -47,14 +48,6 @@ def compute(
         "libraries": ", ".join(f"{name} {versions[name]}" for name in sorted(versions)),
         "device": _device(recipe.gpu, choices),
     }
-
-
-def digest(file: Path) -> str:
-    sha = hashlib.sha256()
-    with file.open("rb") as stream:
-        while block := stream.read(1 << 20):
-            sha.update(block)
-    return sha.hexdigest()
 
 
 def _digest_source(source: Source) -> str:

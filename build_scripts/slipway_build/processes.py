@@ -13,7 +13,9 @@ from typing import IO
 # a model's process that is still starting would otherwise wait for Triton for ever.
 _WATCHED = """
 exec 3<&0 </dev/null
-(read -r _ <&3; kill -KILL $$; sleep 3; kill -KILL 0) >/dev/null 2>&1 &
+litter=$1; shift
+tidy() { rm -f -- ${litter:+"$litter"*}; }
+(read -r _ <&3; kill -KILL $$; sleep 3; tidy; kill -KILL 0) >/dev/null 2>&1 &
 exec "$@" 3<&-
 """
 
@@ -25,10 +27,14 @@ def child(
     env: Mapping[str, str],
     cwd: Path | None = None,
     errors: int | IO[bytes] = subprocess.STDOUT,
+    litter: Path | None = None,
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Run a command where Ctrl-C does not reach it. It and its children end with the block."""
+    """Run a command where Ctrl-C does not reach it. It and its children end with the block.
+
+    Files whose paths begin with `litter` then go too, however it ended.
+    """
     process = subprocess.Popen(
-        ["/bin/sh", "-c", _WATCHED, "slipway-watcher", *command],
+        ["/bin/sh", "-c", _WATCHED, "slipway-watcher", litter or "", *command],
         stdin=subprocess.PIPE,
         stdout=output,
         stderr=errors,
@@ -44,6 +50,8 @@ def child(
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+            for file in litter.parent.glob(f"{litter.name}*") if litter else ():
+                file.unlink(missing_ok=True)
 
 
 def describe_exit(code: int) -> str:

@@ -1,11 +1,9 @@
 """A Triton model repository: recipes at its root, and each model's versions."""
 
 import fcntl
-import os
 import shutil
-import signal
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -13,12 +11,15 @@ from pathlib import Path
 from slipway.errors import SlipwayError
 from slipway_backend import manifest
 from slipway_backend.manifest import Manifest
-from slipway_build import triton_config
+from slipway_build import transaction, triton_config
+from slipway_build.digests import digest
+from slipway_build.transaction import Transaction
 
-# Staged files wait in the repository's root, a rename away from their places. Triton ignores files
-# there, but would try to load any folder, hidden or not.
-_STAGED = ".slipway-staged-"
-_PART_VERSION = "1"
+PART_VERSION = "1"
+
+
+class Damaged(SlipwayError):
+    """A file is not the one that its manifest lists."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,32 @@ class Repository:
         version = triton_config.served_version(triton_config.read(self.root / name))
         return self.root / name / str(version) if version else None
 
-    def file(self, name: str, key: str) -> Path:
-        """One of the current version's files, by its key in the manifest."""
-        role, _, file = key.rpartition("/")
-        if part := triton_config.parts(triton_config.read(self.root / name)).get(role):
-            return self.root / part / _PART_VERSION / file
-        return self.require(name) / key
+    def part_folder(self, name: str, version: int | None, role: str, part: str | None) -> Path:
+        """A graph is a model of its own while it is served, and then moves in with its version."""
+        if part and (self.root / part).exists():
+            return self.root / part / PART_VERSION
+        return self.root / name / str(version) / role
+
+    def files(self, name: str, version: int, parts: Mapping[str, str]) -> dict[Path, str]:
+        """Where the files in a version's manifest are, with their digests."""
+        found = {}
+        for key, expected in Manifest.read(self.root / name / str(version)).files.items():
+            role, _, file = key.rpartition("/")
+            found[self.part_folder(name, version, role, parts.get(role)) / file] = expected
+        return found
+
+    def check_whole(self, name: str, version: int, parts: Mapping[str, str]) -> None:
+        for file, expected in self.files(name, version, parts).items():
+            if not file.is_file() or digest(file) != expected:
+                raise Damaged(f"its {file.name} is damaged")
+
+    def reading(self) -> AbstractContextManager[None]:
+        """Keeps builds from publishing."""
+        return transaction.locked(self.root, fcntl.LOCK_SH)
+
+    def holding(self, name: str, version: int | None) -> AbstractContextManager[None]:
+        """Keeps builds from removing a version."""
+        return transaction.locked(self.root / name / str(version), fcntl.LOCK_SH)
 
     def require(self, name: str) -> Path:
         if folder := self.current(name):
@@ -65,37 +86,71 @@ class Repository:
         raise SlipwayError(f"{folder} exists and Slipway did not build it. Pass another --name.")
 
     def publish(self, name: str, built: Path, recipe: str | None = None) -> Path:
-        """Copy `built` in as the model's next version, and switch to it.
-
-        The config names the one version that is served, so replacing that file is the commit.
-        Everything that needs disk space happens before it, out of Triton's sight.
-        """
-        with self._transaction() as transaction:
+        """Copy `built` in as the model's next version, and switch to it."""
+        with transaction.begin(self.root) as changes:
             self.check_replaceable(name)
             model, previous = self.root / name, self.current(name)
-            version = str(self._next_version(name, Manifest.read(built)))
-            for target, content in placement(name, int(version), built).items():
-                if isinstance(content, Path):
-                    shutil.copyfile(content, transaction.stage(self.root / target))
-                else:
-                    transaction.stage(self.root / target).write_text(content, "utf-8")
-            if recipe is not None:
-                transaction.stage(self.recipe_file(name)).write_text(recipe, "utf-8")
-            transaction.commit(decisive=model / triton_config.FILE_NAME)
-            self._remove_unused_parts(name)
-            # The previous version stays, for the server that is still running it.
+            version = self._next_version(name, Manifest.read(built))
+            self._switch(changes, name, version, built, recipe)
+            # The previous version stays for a rollback, and any other while a server has it.
             for folder in _versions(model):
                 is_ours = (folder / manifest.FILE_NAME).exists()
-                if is_ours and folder not in (model / version, previous):
-                    shutil.rmtree(folder, ignore_errors=True)
-            return model / version
+                if is_ours and folder not in (model / str(version), previous):
+                    unheld = transaction.locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    with suppress(BlockingIOError), unheld:
+                        shutil.rmtree(folder, ignore_errors=True)
+            return model / str(version)
+
+    def roll_back(self, name: str, version: int | None = None) -> int:
+        """Switch to a stored version: by default, the last before the current one."""
+        self.require(name)
+        with transaction.begin(self.root) as changes:
+            current = int(self.require(name).name)
+            stored = sorted(int(folder.name) for folder in _versions(self.root / name))
+            version = version or max((v for v in stored if v < current), default=None)
+            if version not in stored or version == current:
+                others = ", ".join(str(v) for v in stored if v != current) or "none"
+                raise SlipwayError(
+                    f"{name} has no such version to go back to. It is at version {current}; the "
+                    f"others that are stored: {others}."
+                )
+            folder = self.root / name / str(version)
+            try:
+                self.check_whole(name, version, {})
+            except Damaged as error:
+                raise SlipwayError(f"Cannot go back to version {version}: {error}.") from None
+            for part in _parts(name, version, Manifest.read(folder)).values():
+                if (self.root / part).exists():
+                    raise SlipwayError(f"Cannot go back to version {version}: {part} is taken.")
+            self._switch(changes, name, version, folder)
+            return version
+
+    def _switch(
+        self, changes: Transaction, name: str, version: int, built: Path, recipe: str | None = None
+    ) -> None:
+        """The config names the one version that is served, so replacing that file is the commit.
+
+        Everything that needs disk space happens before it, out of Triton's sight.
+        """
+        previous = self.current(name)
+        parts = triton_config.parts(triton_config.read(self.root / name))
+        for target, content in placement(name, version, built).items():
+            if isinstance(content, str):
+                changes.stage(self.root / target).write_text(content, "utf-8")
+            elif content != self.root / target:
+                shutil.copyfile(content, changes.stage(self.root / target))
+        if recipe is not None:
+            changes.stage(self.recipe_file(name)).write_text(recipe, "utf-8")
+        changes.commit(decisive=self.root / name / triton_config.FILE_NAME)
+        homes = {part: previous / role for role, part in parts.items()} if previous else {}
+        self._remove_unused_parts(name, homes)
 
     def write_recipe(self, name: str, recipe: str) -> None:
         file = self.recipe_file(name)
         if not file.exists() or file.read_text(encoding="utf-8-sig") != recipe:
-            with self._transaction() as transaction:
-                transaction.stage(file).write_text(recipe, "utf-8")
-                transaction.commit(decisive=file)
+            with transaction.begin(self.root) as changes:
+                changes.stage(file).write_text(recipe, "utf-8")
+                changes.commit(decisive=file)
 
     def _next_version(self, name: str, built: Manifest) -> int:
         last = max((int(folder.name) for folder in _versions(self.root / name)), default=0)
@@ -106,7 +161,8 @@ class Repository:
             if not any((self.root / p).exists() for p in _parts(name, version, built).values())
         )
 
-    def _remove_unused_parts(self, name: str) -> None:
+    def _remove_unused_parts(self, name: str, homes: Mapping[str, Path]) -> None:
+        """Triton would load them. The files of those in `homes` are kept there."""
         configs = {}
         for model in self.models():
             with suppress(SlipwayError, OSError):
@@ -118,47 +174,9 @@ class Repository:
             owner = triton_config.owner(config)
             is_orphan = owner is not None and (owner == name or not (self.root / owner).exists())
             if is_orphan and model not in used:
+                with suppress(KeyError, OSError):  # they are there already after a rollback
+                    (self.root / model / PART_VERSION).rename(homes[model])
                 shutil.rmtree(self.root / model, ignore_errors=True)
-
-    @contextmanager
-    def _transaction(self) -> Iterator["_Transaction"]:
-        self.root.mkdir(parents=True, exist_ok=True)
-        # Locking the folder itself leaves no file behind.
-        with _opened(self.root) as descriptor:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            try:
-                yield _Transaction(self.root)
-            finally:
-                # Those of a build that was killed, too.
-                for leftover in self.root.glob(f"{_STAGED}*"):
-                    leftover.unlink()
-
-
-class _Transaction:
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._staged: dict[Path, Path] = {}
-
-    def stage(self, target: Path) -> Path:
-        """Where to write the file that `commit` will move to `target`."""
-        self._staged[target] = self._root / f"{_STAGED}{len(self._staged)}"
-        return self._staged[target]
-
-    def commit(self, decisive: Path) -> None:
-        """A failure before `decisive` is in place undoes it all."""
-        # A power cut must not leave a published name on data that never reached the disk.
-        for staged in self._staged.values():
-            with _opened(staged) as descriptor:
-                os.fsync(descriptor)
-        with _uninterrupted(), ExitStack() as undo:
-            folders = {folder for target in self._staged for folder in target.parents}
-            for folder in sorted(folder for folder in folders if not folder.exists()):
-                folder.mkdir()
-                undo.callback(shutil.rmtree, folder)
-            for target, staged in self._staged.items():
-                staged.replace(target)
-                if target == decisive:
-                    undo.pop_all()  # from here on the new version is the served one
 
 
 def placement(name: str, version: int, built: Path) -> dict[Path, Path | str]:
@@ -172,7 +190,7 @@ def placement(name: str, version: int, built: Path) -> dict[Path, Path | str]:
     # The manifest first, since it marks the folder as ours.
     for key in (manifest.FILE_NAME, *described.files):
         role, _, file = key.rpartition("/")
-        folder = Path(parts[role], _PART_VERSION) if role else Path(name, str(version))
+        folder = Path(parts[role], PART_VERSION) if role else Path(name, str(version))
         placed[folder / file] = built / key
     placed[Path(name, triton_config.FILE_NAME)] = triton_config.render(version, described, parts)
     return placed
@@ -186,29 +204,3 @@ def _parts(name: str, version: int, built: Manifest) -> dict[str, str]:
 
 def _versions(model: Path) -> list[Path]:
     return [folder for folder in model.glob("*") if folder.name.isdecimal()]
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C and SIGTERM back until the block ends."""
-    held: list[int] = []
-    handlers = {
-        number: signal.signal(number, lambda number, _: held.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for held_number in held:
-            signal.raise_signal(held_number)

@@ -8,7 +8,8 @@ from filelock import FileLock
 
 from slipway.errors import SlipwayError
 from slipway_backend import engines, paddle_program
-from slipway_build import cache_key, progress
+from slipway_build import progress
+from slipway_build.digests import digest
 from slipway_build.paddle import converter, store
 from slipway_build.paddle.folder import PaddleModel
 
@@ -46,7 +47,7 @@ def to_onnx(model: PaddleModel, cache: Path) -> Path:
 
 
 def _key(model: PaddleModel) -> str:
-    contents = [cache_key.digest(file) for file in (model.program, model.weights) if file]
+    contents = [digest(file) for file in (model.program, model.weights) if file]
     parts = [*contents, converter.identity(), engines.version("paddle")]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 

@@ -16,7 +16,8 @@ from importlib import metadata, util
 from pathlib import Path
 
 from slipway.errors import SlipwayError
-from slipway_build import cache_key, processes, progress
+from slipway_build import processes, progress
+from slipway_build.digests import digest
 from slipway_build.paddle import export_script, store
 
 WHEEL_VARIABLE = "SLIPWAY_PADDLE2ONNX_WHEEL"
@@ -31,7 +32,7 @@ _CHATTER = re.compile(r"^(  |Traceback|[IW]\d{4} |WARNING: )|\[(INFO|WARNING)\]|
 
 def identity() -> str:
     """Changes whenever the converter or the way that we call it does."""
-    return f"{_release()}, script {cache_key.digest(Path(export_script.__file__))}"
+    return f"{_release()}, script {digest(Path(export_script.__file__))}"
 
 
 def unpack(root: Path) -> Path:
@@ -57,7 +58,7 @@ def run(converter: Path, program: Path, weights: Path | None, output: Path) -> N
 
 def _release() -> str:
     wheel = _own_wheel()
-    return cache_key.digest(wheel)[:32] if wheel else _REQUIREMENT.replace("==", "-")
+    return digest(wheel)[:32] if wheel else _REQUIREMENT.replace("==", "-")
 
 
 def _own_wheel() -> Path | None:

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from slipway_build import cache_key
+from slipway_build.digests import digest
 
 _DIGESTS = "digests.json"
 _UNFINISHED = ".unfinished"
@@ -40,4 +40,4 @@ def _is_whole(entry: Path) -> bool:
 
 def _digests(entry: Path) -> dict[str, str]:
     files = (file for file in entry.rglob("*") if file.is_file() and file != entry / _DIGESTS)
-    return {file.relative_to(entry).as_posix(): cache_key.digest(file) for file in files}
+    return {file.relative_to(entry).as_posix(): digest(file) for file in files}
