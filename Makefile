@@ -5,7 +5,7 @@ PEERS := benchmarks/.work/peers
 GENERATORS := benchmarks/.work/generators
 PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test check test-gpu bench bench-tensor bench-decide bench-ocr bench-generate bench-music clean
+.PHONY: setup demo test check test-gpu bench bench-tensor bench-decide bench-ocr bench-generate bench-music bench-faults soak clean
 
 setup: .venv/installed
 
@@ -46,6 +46,12 @@ bench-generate: setup $(GENERATORS)/installed
 
 bench-music: setup
 	$(BIN)/python benchmarks/music.py $(ARGS)
+
+bench-faults: setup
+	$(BIN)/python benchmarks/faults.py $(ARGS)
+
+soak: setup
+	$(BIN)/python benchmarks/soak.py $(or $(REPO),model_repository) $(ARGS)
 
 clean:
 	rm -rf .venv benchmarks/.work

@@ -62,6 +62,7 @@ def test_a_repository_can_move_and_needs_no_source(own_repository, tmp_path, cli
     moved = tmp_path / "dépôt 模型"
     shutil.copytree(own_repository / "embed", moved / "renamed")
     (moved / ".git").mkdir()
+    (moved / "lost+found").mkdir()
     with launcher.serve(moved) as server, Client(server.address) as there:
         assert (there.embed("renamed", ["wörd"]) == client.embed("embed", ["wörd"])).all()
 

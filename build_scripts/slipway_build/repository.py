@@ -33,7 +33,8 @@ class Repository:
         return sorted(file.stem for file in self.root.glob("[!.]*.toml"))
 
     def models(self) -> list[str]:
-        return sorted(folder.name for folder in self.root.glob("[!.]*") if folder.is_dir())
+        folders = {folder.name for folder in self.root.glob("[!.]*") if folder.is_dir()}
+        return sorted(folders - {"lost+found"})  # which the root of a volume has
 
     def current(self, name: str) -> Path | None:
         """The folder of the version that is served, if Slipway has built this model."""

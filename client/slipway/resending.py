@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,7 +10,10 @@ from slipway.errors import Overloaded, SlipwayError, Unavailable
 from slipway.wire import Request, Tensors
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
-_MOST_ROUNDS = 10
+# A version that gave none of so many answers is taken to be gone.
+_LATEST_ANSWERS = 8
+# Among replicas of two versions, a round about halves what is left to send.
+_MOST_ROUNDS = 64
 
 
 class Attempts:
@@ -47,6 +50,7 @@ class OneVersion:
         self._requests, self._rounds = requests, 0
         self._needed: Sequence[int] = range(len(requests))
         self._answers: dict[int, Answer] = {}
+        self._latest: deque[str] = deque(maxlen=_LATEST_ANSWERS)
 
     def needed(self) -> list[Request]:
         return [self._requests[index] for index in self._needed]
@@ -56,8 +60,8 @@ class OneVersion:
         self._answers.update(zip(self._needed, answers, strict=True))
         self._rounds += 1
         counts = Counter(answer.version for answer in self._answers.values())
-        # One that gave none of these answers may be gone.
-        wanted = max({answer.version for answer in answers}, key=counts.__getitem__)
+        self._latest.extend(answer.version for answer in answers)
+        wanted = max(reversed(self._latest), key=counts.__getitem__)
         self._needed = [i for i, answer in self._answers.items() if answer.version != wanted]
         if self._needed and self._rounds == _MOST_ROUNDS:
             raise Unavailable(

@@ -11,7 +11,7 @@ from slipway.errors import SlipwayError
 from slipway_build import triton_config
 from slipway_build.server import run
 from slipway_build.server.settings import Settings
-from slipway_build.server.stage import Snapshot, Stage
+from slipway_build.server.stage import Snapshot, Stage, Stamp
 
 _POLL_SECONDS = 0.5
 _LOAD_SECONDS = 3600
@@ -40,17 +40,18 @@ class Reloader:
                 self._retire_drained()
                 for name in self._stage.repository.models():
                     if (stamp := self._stage.stamp(name)) != self._tried.get(name):
-                        self._try(name)
-                        self._tried[name] = stamp
+                        self._tried[name] = self._try(name) or stamp
 
-    def _try(self, name: str) -> None:
-        old = self._stage.served.get(name)
+    def _try(self, name: str) -> Stamp | None:
+        """Returns the stamp of what it tried, which a build may have changed again by then."""
+        old, new = self._stage.served.get(name), None
         try:
             if new := self._stage.snapshot(name):
                 self._swap(old, new)
         except (SlipwayError, PermissionError) as error:
             outcome = f"Version {old.version} is still served." if old and old.version else ""
             self._say(f"Did not load the new {name}: {str(error).rstrip('.')}. {outcome}".strip())
+        return new.stamp if new else None
 
     def _swap(self, old: Snapshot | None, new: Snapshot) -> None:
         self._draining.append(new)  # unless it loads
@@ -76,7 +77,7 @@ class Reloader:
         except grpc.RpcError as error:
             if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
                 raise
-            details = error.details() or ""
+            details = " ".join((error.details() or "").split()).rstrip(";")
             raise SlipwayError(run.load_failure(details) or details) from None
 
     def _retire_drained(self) -> None:

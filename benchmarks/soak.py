@@ -1,0 +1,121 @@
+"""Every model of a repository at once, for a long time, with each answer held to the gate.
+
+Other callers meanwhile give up early, drop streams and send bad requests.
+"""
+
+import argparse
+import random
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+import corpus
+from race import megabytes
+from slipway import Client, DeadlineExceeded, InvalidRequest, Overloaded
+from slipway_backend.manifest import Manifest
+from slipway_build import gate, launcher, tasks, triton_config
+from slipway_build.repository import Repository
+
+READINGS = 10
+TEXTS = corpus.paragraphs()
+
+
+class Subject:
+    def __init__(self, name: str, folder: Path) -> None:
+        manifest = Manifest.read(folder)
+        self.name, self.task = name, manifest.deployment.task
+        self.limit, self.probes = manifest.served_verdict.limit, gate.read(folder / gate.FILE_NAME)
+
+
+def subjects(repository: Repository) -> Iterator[Subject]:
+    for name in repository.models():
+        if not triton_config.owner(triton_config.read(repository.root / name)):
+            yield Subject(name, repository.require(name))
+
+
+def check(client: Client, subject: Subject, rng: random.Random) -> str:
+    probe = rng.choice(subject.probes)
+    if failure := gate.run(client, subject.name, subject.task, [probe], subject.limit).failure:
+        raise AssertionError(f"{subject.name}: {failure}")
+    return "checked"
+
+
+def give_up(client: Client, subject: Subject, rng: random.Random) -> str:
+    probe = rng.choice(subject.probes)
+    timeout = 10 ** rng.uniform(-3.5, -1.5)
+    with Client(client.address, timeout=timeout) as hurried, suppress(DeadlineExceeded):
+        tasks.call(hurried, subject.name, probe.method or subject.task, probe.arguments)
+    return "hurried"
+
+
+def misbehave(client: Client, subject: Subject, rng: random.Random) -> str:
+    text = rng.choice(TEXTS)[:200]
+    streams = {
+        "generate": partial(client.stream, subject.name, text, max_tokens=200, temperature=1),
+        "music": partial(client.stream_music, subject.name, tags="piano", seconds=30),
+    }
+    if subject.task in streams:
+        with closing(streams[subject.task]()) as pieces:
+            next(pieces, None)
+        return "streams dropped"
+    try:
+        if subject.task == "ocr":
+            client.ocr(subject.name, [text.encode()])
+        else:  # too long, if not for the wrong task
+            client.embed(subject.name, [f"{text} " * 1000])
+    except InvalidRequest:
+        return "bad requests"
+    raise AssertionError(f"{subject.name} answered a bad request")
+
+
+def resources(pid: int) -> str:
+    owned = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    regions = {m.path for p in owned for m in p.memory_maps() if m.path.startswith("/dev/shm/")}
+    shared = sum(Path(region).stat().st_size for region in regions) / 1e6
+    threads, files = sum(p.num_threads() for p in owned), sum(p.num_fds() for p in owned)
+    return f"{megabytes(pid):,.0f} MB ({shared:,.0f} shared), {threads} threads, {files} files"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("repository", type=Path)
+    parser.add_argument("--minutes", type=float, default=15)
+    options = parser.parse_args()
+    everyone = [s for s in subjects(Repository(options.repository)) if s.probes]
+
+    def repeat(seed: int, act: Callable[[Client, Subject, random.Random], str]) -> Counter:
+        rng, done = random.Random(seed), Counter()
+        while time.monotonic() < end:
+            try:
+                done[act(client, rng.choice(everyone), rng)] += 1
+            except Overloaded:
+                done["overloaded"] += 1
+        return done
+
+    acts = [*[check] * 6, give_up, misbehave]
+    with (
+        launcher.serve(options.repository) as server,
+        Client(server.address, timeout=300) as client,
+        ThreadPoolExecutor(len(acts)) as pool,
+    ):
+        end = time.monotonic() + 60 * options.minutes
+        callers = [pool.submit(repeat, seed, act) for seed, act in enumerate(acts)]
+        for reading in range(1, READINGS + 1):
+            time.sleep(60 * options.minutes / READINGS)
+            if server.process.poll() is not None:
+                end = 0
+                sys.exit(f"The server ended: {server.run.failure()}")
+            print(f"{reading / READINGS:.0%}: {resources(server.process.pid)}", flush=True)
+        done = sum((caller.result() for caller in callers), Counter())
+    print(f"{len(everyone)} models; {', '.join(f'{n:,} {what}' for what, n in done.items())}.")
+
+
+if __name__ == "__main__":
+    main()
