@@ -175,7 +175,7 @@ def test_bad_tasks_are_refused_by_the_client_and_by_the_server(client, server, t
     [
         ("decide", b'{"t": ["a"], "t": ["b"]}', "tasks repeats the name 't'"),
         ("decide", b'{"t": ["\xff"]}', "tasks is not JSON in UTF-8"),
-        ("decide", b"[" * 100_000, "it nests too deeply"),
+        ("decide", b"[" * 100_000, "tasks nests over 32 levels deep"),
         (
             "decide",
             json.dumps({"t": many(200)}).encode(),

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from slipway import wire
-from slipway.errors import Overloaded
+from slipway.errors import InvalidRequest, Overloaded
 from slipway.wire import Request, Tensors
 from slipway_backend.meter import Abandoned
 from slipway_backend.tasks import Cancelled, Emit, Model
@@ -13,6 +13,8 @@ from slipway_backend.tasks import Cancelled, Emit, Model
 # Tokenising takes up to a second a mebibyte, even of a text that is then truncated or refused.
 _QUICK_BYTES = 64 << 10
 _QUEUE_BYTES, _QUEUE_REQUESTS = 32 << 20, 1024
+# More than any task takes. Such a request must not fill the queue for others.
+_MOST_BYTES = 2 * wire.MAX_REQUEST_BYTES
 
 
 class Intake:
@@ -26,6 +28,11 @@ class Intake:
     def submit(self, request: Request, cancelled: Cancelled, emit: Emit) -> Future[Tensors]:
         texts = (a for a in request.inputs.values() if self._reads_text and a.dtype == object)
         size = sum(sum(map(len, array)) for array in texts)
+        if size > _MOST_BYTES:
+            raise InvalidRequest(
+                f"The texts come to {size:,} bytes; the limit is {wire.MAX_REQUEST_BYTES:,} a "
+                f"request, and {wire.MAX_TEXT_BYTES:,} a text."
+            )
         if size < _QUICK_BYTES and not self._requests:
             return self._model.submit(request, cancelled, emit)
         with self._lock:

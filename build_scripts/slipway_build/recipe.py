@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomlkit
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, Field, ValidationError, field_validator, model_validator
 from tomlkit.exceptions import TOMLKitError
 
 from slipway.errors import SlipwayError
+from slipway.quoting import shown
+from slipway.sampling import is_whole
 from slipway.shapes import ShapeRange
 from slipway.wire import CONTRACTS
 from slipway_backend.engines import ENGINES
@@ -17,9 +19,17 @@ from slipway_backend.manifest import LayoutName, Precision, Record, check_format
 FORMAT_VERSION = 1
 DEFAULT_QUEUE_REQUESTS = 128
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+_MAX_BYTES = 64 << 10
 
-Count = Annotated[int, Field(strict=True, gt=0)]
-Name = Annotated[str, Field(min_length=1)]
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("it must not hold a NUL")
+    return text
+
+
+Count = Annotated[int, Field(strict=True, gt=0, lt=1 << 31)]
+Name = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_without_nul)]
 Storage = Literal["native", "f32", "f16", "bf16", "q8_0"]
 
 
@@ -36,11 +46,11 @@ class Recipe(Record):
     precision: Precision | None = None
     target: Literal["cpu", "gpu"] | None = None
     # Which of the machine's GPUs.
-    device: Annotated[int, Field(strict=True, ge=0)] | None = None
+    device: Annotated[int, Field(strict=True, ge=0, lt=1 << 31)] | None = None
     layout: LayoutName | None = None
     # MIN:OPT:MAX by input name.
     shapes: dict[str, str] | None = None
-    samples: str | None = None
+    samples: Name | None = None
     # The column or key of the samples that has their texts.
     column: Name | None = None
     tolerance: Annotated[float, Field(strict=True, gt=0, lt=1)] | None = None
@@ -110,7 +120,8 @@ class Recipe(Record):
     @classmethod
     def read(cls, path: Path) -> "Recipe":
         fields = _document(path).unwrap()
-        check_format_version(path, fields.get("format_version"), FORMAT_VERSION)
+        if is_whole(version := fields.get("format_version"), 1):
+            check_format_version(path, version, FORMAT_VERSION)
         return cls.parse(fields, str(path))
 
     def render(self, over: Path) -> str:
@@ -134,10 +145,16 @@ def check_name(name: str) -> str:
 
 
 def _document(path: Path) -> tomlkit.TOMLDocument:
+    if (size := path.stat().st_size) > _MAX_BYTES:
+        raise SlipwayError(f"{path} has {size:,} bytes; the limit for a recipe is {_MAX_BYTES:,}.")
     try:
-        return tomlkit.parse(path.read_text(encoding="utf-8-sig"))
-    except (TOMLKitError, UnicodeDecodeError) as error:
-        raise SlipwayError(f"{path} is not TOML in UTF-8: {error}") from None
+        document = tomlkit.parse(path.read_text(encoding="utf-8-sig"))
+        document.unwrap()  # some faults show only now
+    except RecursionError:
+        raise SlipwayError(f"{path} nests too deeply; a recipe has two levels.") from None
+    except (TOMLKitError, ValueError) as error:
+        raise SlipwayError(f"{path} is not TOML in UTF-8: {error!s:.200}") from None
+    return document
 
 
 def _problem(error: Any) -> str:
@@ -146,5 +163,5 @@ def _problem(error: Any) -> str:
         return reason
     key = error["loc"][0]
     if error["type"] == "extra_forbidden":
-        return f"unknown key {key!r} (the keys are {', '.join(Recipe.model_fields)})"
-    return f"{key} is {error['input']!r}; {reason}"
+        return f"unknown key {shown(key)} (the keys are {', '.join(Recipe.model_fields)})"
+    return f"{key} is {shown(error['input'])}; {reason}"

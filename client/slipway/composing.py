@@ -1,9 +1,9 @@
 """How a song is to be made. The server and the client refuse by the same rules."""
 
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, get_args
 
 from slipway import sampling
-from slipway.sampling import Rule, is_number
+from slipway.sampling import Rule, is_among, is_number
 
 FRAME_MS = 80
 _MOST_SECONDS = 3600
@@ -47,7 +47,7 @@ _RULES: dict[str, Rule] = {
     "guidance": _GUIDANCE,
     "codec_steps": (lambda v: type(v) is int and 1 <= v <= 100, "a whole number from 1 to 100"),
     "codec_guidance": _GUIDANCE,
-    "trace": (lambda v: v in ("logits", "latents", "waveform"), "logits, latents or waveform"),
+    "trace": (lambda v: is_among(v, get_args(Trace)), "logits, latents or waveform"),
 }
 
 

@@ -1,15 +1,18 @@
 """How text is to be generated. The server and the client refuse by the same rules."""
 
-import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
+from slipway import bounded_json
 from slipway.errors import InvalidRequest
+from slipway.quoting import shown
 from slipway.wire import encode_text
 
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
 MAX_MESSAGES = 1024
+# Of the options as JSON. The longest stops fit, even with every character escaped.
+MAX_OPTIONS_BYTES = 64 << 10
 ROLES = ("system", "user", "assistant")
 
 
@@ -43,6 +46,14 @@ def is_number(value: Any) -> bool:
     return type(value) is int or (isinstance(value, float) and math.isfinite(value))
 
 
+def is_whole(value: Any, low: int) -> bool:
+    return type(value) is int and low <= value < 1 << 63
+
+
+def is_among(value: Any, names: Sequence[str]) -> bool:
+    return isinstance(value, str) and value in names
+
+
 def _is_stop(value: Any) -> bool:
     stops = [value] if isinstance(value, str) else value
     return (
@@ -53,9 +64,9 @@ def _is_stop(value: Any) -> bool:
 
 
 RULES: dict[str, Rule] = {
-    "max_tokens": (lambda v: type(v) is int and v >= 1, "a whole number from 1"),
+    "max_tokens": (lambda v: is_whole(v, 1), "a whole number from 1"),
     "temperature": (lambda v: is_number(v) and 0 <= v <= 100, "from 0 to 100"),
-    "top_k": (lambda v: type(v) is int and v >= -1, "a whole number from -1"),
+    "top_k": (lambda v: is_whole(v, -1), "a whole number from -1"),
     "top_p": (lambda v: is_number(v) and 0 < v <= 1, "above 0 and at most 1"),
     "repetition_penalty": (lambda v: is_number(v) and 0.01 <= v <= 100, "from 0.01 to 100"),
     "seed": (lambda v: type(v) is int and abs(v) < 1 << 64, "a whole number of up to 64 bits"),
@@ -73,10 +84,10 @@ def check(
     given = {name: value for name, value in options.items() if value is not None}
     for name, value in given.items():
         if name not in rules:
-            raise InvalidRequest(f"Unknown option {name!r:.60}; {task} takes {', '.join(rules)}.")
+            raise InvalidRequest(f"Unknown option {shown(name)}; {task} takes {', '.join(rules)}.")
         holds, wanted = rules[name]
         if not holds(value):
-            raise InvalidRequest(f"{name} is {value!r:.60}; it must be {wanted}.")
+            raise InvalidRequest(f"{name} is {shown(value)}; it must be {wanted}.")
     return given
 
 
@@ -88,17 +99,15 @@ def check_messages(messages: object) -> list[Message]:
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or message.keys() != {"role", "content"}:
             raise InvalidRequest(f"messages[{index}] must have a role and a content, and no more.")
-        if message["role"] not in ROLES:
+        if not is_among(message["role"], ROLES):
             raise InvalidRequest(
-                f"messages[{index}] has the role {message['role']!r:.40}; the roles are "
+                f"messages[{index}] has the role {shown(message['role'])}; the roles are "
                 f"{', '.join(ROLES)}."
             )
         encode_text(f"The content of messages[{index}]", message["content"])
     return [Message(role=message["role"], content=message["content"]) for message in messages]
 
 
-def parse(subject: str, text: bytes) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        raise InvalidRequest(f"{subject} is not JSON.") from None
+def from_json(subject: str, content: bytes) -> Any:
+    """A request's options as written, for `check`."""
+    return bounded_json.read(subject, content, MAX_OPTIONS_BYTES)

@@ -9,8 +9,10 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from slipway import wire
+from slipway import bounded_json, wire
 from slipway.errors import InvalidRequest
+from slipway.quoting import shown
+from slipway.sampling import is_among
 
 MAX_LABELS = 256
 MAX_BYTES = 256 << 10
@@ -63,17 +65,23 @@ class Question:
 def parse(tasks: object) -> list[Question]:
     if not isinstance(tasks, Mapping) or not tasks:
         raise InvalidRequest(
-            f"tasks is {tasks!r:.60}; it must give each task's labels, like "
+            f"tasks is {shown(tasks)}; it must give each task's labels, like "
             '{"team": ["billing", "support"]}.'
         )
+    if len(tasks) > MAX_LABELS:
+        raise InvalidRequest(f"There are {len(tasks):,} tasks; the limit is {MAX_LABELS} labels.")
     questions = [_question(_name("A task's name", name), task) for name, task in tasks.items()]
-    if (count := label_count(questions)) > MAX_LABELS:
-        raise InvalidRequest(f"tasks have {count:,} labels in all; the limit is {MAX_LABELS}.")
+    _check_label_count(label_count(questions))
     for one in questions:
+        # The model reads a task as "name: prompt", so it could not tell these two apart.
+        heading = f"{one.heading} "
         for other in questions:
-            # The model reads a task as "name: prompt", so it could not tell these two apart.
-            is_longer = len(other.name) > len(one.name)
-            if is_longer and f"{one.heading} ".startswith((f"{other.name} ", f"{other.name}:")):
+            end = len(other.name)
+            if (
+                end > len(one.name)
+                and heading.startswith(other.name)
+                and heading.startswith((" ", ":"), end)
+            ):
                 raise InvalidRequest(
                     f"{one.subject} with its prompt collides with {other.subject}. Rename one."
                 )
@@ -87,33 +95,19 @@ def label_count(questions: Sequence[Question]) -> int:
 def to_json(questions: Sequence[Question]) -> bytes:
     options = TaskOptions.__annotations__
     tasks = {q.name: {key: getattr(q, key) for key in options} for q in questions}
-    return _bounded(json.dumps(tasks, ensure_ascii=False, separators=(",", ":")).encode())
+    raw = json.dumps(tasks, ensure_ascii=False, separators=(",", ":")).encode()
+    bounded_json.check_size("tasks", raw, MAX_BYTES)
+    return raw
 
 
 def from_json(raw: bytes) -> Any:
     """The tasks as written, for `parse`."""
-    try:
-        return json.loads(_bounded(raw), object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        reason = "it nests too deeply" if isinstance(error, RecursionError) else error
-        raise InvalidRequest(f"tasks is not JSON in UTF-8: {reason}.") from None
+    return bounded_json.read("tasks", raw, MAX_BYTES)
 
 
-def _bounded(raw: bytes) -> bytes:
-    if len(raw) > MAX_BYTES:
-        raise InvalidRequest(f"tasks has over {MAX_BYTES:,} bytes of JSON, the limit. Shorten it.")
-    return raw
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    _refuse_repeats("tasks", "name", [key for key, _ in pairs])
-    return dict(pairs)
-
-
-def _refuse_repeats(subject: str, kind: str, names: Sequence[str]) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise InvalidRequest(f"{subject} repeats the {kind} {name!r:.60}.")
+def _check_label_count(count: int) -> None:
+    if count > MAX_LABELS:
+        raise InvalidRequest(f"tasks have {count:,} labels in all; the limit is {MAX_LABELS}.")
 
 
 def _question(name: str, task: object) -> Question:
@@ -126,14 +120,16 @@ def _question(name: str, task: object) -> Question:
     def option(key: str, default: Any, is_valid: Any, wanted: str) -> Any:
         value = options.get(key)
         if value is not None and not is_valid(value):
-            raise InvalidRequest(f"{subject} has {key} {value!r:.60}; it must be {wanted}.")
+            raise InvalidRequest(f"{subject} has {key} {shown(value)}; it must be {wanted}.")
         return default if value is None else value
 
     written = option("labels", (), _is_collection, "a list, or a dict of labels' descriptions")
+    _check_label_count(len(written))
     labels = [_name(f"A label of {subject}", label) for label in written]
     if not labels:
         raise InvalidRequest(f'{subject} has no labels. Give it a list, or a dict with "labels".')
-    _refuse_repeats(subject, "label", labels)
+    if repeated := [label for label, count in Counter(labels).items() if count > 1]:
+        raise InvalidRequest(f"{subject} repeats the label {shown(repeated[0])}.")
     described = option("label_descriptions", {}, lambda v: isinstance(v, Mapping), "a dict")
     if isinstance(written, Mapping):
         if described:
@@ -145,7 +141,9 @@ def _question(name: str, task: object) -> Question:
         "multi_label", False, lambda v: isinstance(v, bool | np.bool_), "true or false"
     )
     activations = ("auto", "sigmoid", "softmax")
-    activation = option("activation", "auto", activations.__contains__, "auto, sigmoid or softmax")
+    activation = option(
+        "activation", "auto", lambda v: is_among(v, activations), "auto, sigmoid or softmax"
+    )
     threshold = option("threshold", 0.5, lambda v: _is(Real, v) and 0 <= v <= 1, "from 0 to 1")
     top_k = option("top_k", None, lambda v: _is(Integral, v) and v >= 1, "a whole number from 1")
     examples = option("examples", (), _are_pairs, "a list of [text, label] pairs")
@@ -160,7 +158,7 @@ def _question(name: str, task: object) -> Question:
         prompt=_text(f"The prompt of {subject}", option("prompt", "", lambda _: True, "")),
         # Like gliner2, leave out those of other labels: one pool may serve many tasks.
         label_descriptions={
-            label: _text(f"The description of the label {label!r:.60} in {subject}", text)
+            label: _text(f"The description of the label {shown(label)} in {subject}", text)
             for label, text in described.items()
             if label in known
         },
@@ -180,7 +178,7 @@ def _options(subject: str, written: Any) -> dict[str, Any]:
     for key in keys:
         if key not in TaskOptions.__annotations__:
             raise InvalidRequest(
-                f"{subject} has the unknown option {key!r:.60}; the options are "
+                f"{subject} has the unknown option {shown(key)}; the options are "
                 f"{', '.join(TaskOptions.__annotations__)}."
             )
     return dict(zip(keys, written.values(), strict=True))
@@ -215,4 +213,4 @@ def _name(subject: str, value: Any) -> str:
 
 
 def _subject(name: str) -> str:
-    return f"tasks[{name!r:.60}]"
+    return f"tasks[{shown(name)}]"

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 Shape = tuple[int, ...]
 _SHAPE = re.compile(r"[0-9]{1,10}(x[0-9]{1,10})*")
+# As in numpy 1.
+MAX_AXES = 32
+_MAX_SIZE = (1 << 31) - 1
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,15 @@ class ShapeRange:
         parts = text.lower().replace(" ", "").replace(",", "x").split(":")
         if len(parts) not in (1, 3) or not all(map(_SHAPE.fullmatch, parts)):
             raise ValueError("a range is MIN:OPT:MAX, like 1x3x32x32:4x3x64x64:8x3x512x512")
+        if any(part.count("x") >= MAX_AXES for part in parts):
+            raise ValueError(f"a shape has at most {MAX_AXES} axes")
         shapes = [tuple(map(int, part.split("x"))) for part in parts] * (3 // len(parts))
         if len({len(shape) for shape in shapes}) > 1:
             raise ValueError("MIN, OPT and MAX must have the same number of axes")
         if not all(1 <= low <= usual <= high for low, usual, high in zip(*shapes, strict=True)):
             raise ValueError("each axis must have 1 <= MIN <= OPT <= MAX")
+        if max(shapes[-1]) > _MAX_SIZE:
+            raise ValueError(f"an axis is at most {_MAX_SIZE:,} long")
         return cls(*shapes)
 
     @property

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from slipway.errors import InvalidRequest
+from slipway import bounded_json
+from slipway.errors import InvalidRequest, SlipwayError
+from slipway.quoting import shown
 from slipway.shapes import Profile, ShapeRange, spell
 from slipway.wire import DTYPES, Tensors, TensorSpec
 
@@ -57,8 +59,18 @@ class Signature:
 
     @classmethod
     def from_json(cls, text: str) -> "Signature":
-        fields = json.loads(text)
+        try:
+            signature = cls._of(bounded_json.loads("It", text))
+            signature._check_sound()
+        except (InvalidRequest, LookupError, TypeError, ValueError, AttributeError) as error:
+            raise SlipwayError(
+                f"The model's signature cannot be read ({type(error).__name__}: {error!s:.100}). "
+                "Upgrade this client, or build the model again."
+            ) from None
+        return signature
 
+    @classmethod
+    def _of(cls, fields: Any) -> "Signature":
         def specs(entries: list[dict[str, Any]]) -> tuple[TensorSpec, ...]:
             return tuple(TensorSpec(e["name"], e["datatype"], tuple(e["dims"])) for e in entries)
 
@@ -74,8 +86,28 @@ class Signature:
             fields["index_limits"],
         )
 
+    def _check_sound(self) -> None:
+        """So that `check` and `describe` can rely on it."""
+        specs, spans = (*self.inputs, *self.outputs), self.ranges.values()
+        tied = [pair for group in self.tied_axes for pair in group]
+        numbers = [
+            *(size for spec in specs for size in spec.dims),
+            *(size for span in spans for axis in span.axes for size in axis),
+            *(axis for _, axis in tied),
+            *self.index_limits.values(),
+        ]
+        if not (
+            all(type(number) is int for number in numbers)
+            and all(isinstance(spec.name, str) and spec.datatype in DTYPES for spec in specs)
+            and self.ranges.keys() == {spec.name for spec in self.inputs}
+            and all(self.tied_axes)
+            and all(0 <= axis < len(self.ranges[name].min) for name, axis in tied)
+            and self.max_rows >= 0
+        ):
+            raise ValueError("its parts do not fit together")
+
     def _check_names(self, arrays: Tensors) -> None:
-        unknown = [f"Unknown input {name!r:.60}" for name in arrays if name not in self.ranges]
+        unknown = [f"Unknown input {shown(name)}" for name in arrays if name not in self.ranges]
         missing = [f"Input {name!r} is missing" for name in self.ranges if name not in arrays]
         if faults := unknown + missing:
             takes = ", ".join(f"{spec.name!r}: {self.describe(spec)}" for spec in self.inputs)

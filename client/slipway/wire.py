@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slipway.errors import InvalidRequest
+from slipway.quoting import shown
 
 Floats = NDArray[np.float32]
 # A BYTES tensor is an object array of `bytes`, as in Triton's own libraries.
@@ -193,17 +194,17 @@ def check_options(task: str, options: Mapping[str, object]) -> None:
     for name, value in options.items():
         if name not in known:
             takes = ", ".join(sorted(known)) or "none"
-            raise InvalidRequest(f"Unknown option {name[:60]!r}; {task} takes {takes}.")
+            raise InvalidRequest(f"Unknown option {shown(name)}; {task} takes {takes}.")
         if type(value) is not known[name]:
             raise InvalidRequest(
-                f"Option {name} is {value!r:.60}; it must be of type {known[name].__name__}."
+                f"Option {name} is {shown(value)}; it must be of type {known[name].__name__}."
             )
 
 
 def check_counts(**counts: int) -> None:
     for name, value in counts.items():
         if type(value) is not int or not 1 <= value < 1 << 31:
-            raise InvalidRequest(f"{name} is {value!r:.60}; it must be a whole number from 1.")
+            raise InvalidRequest(f"{name} is {shown(value)}; it must be a whole number from 1.")
 
 
 def check_text_size(subject: str, text: bytes) -> None:

@@ -25,6 +25,6 @@ class Prompts:
         return ids
 
     def _closed(self, text: str) -> list[int]:
-        ids = self._tokenizer.encode(text).ids
+        ids = self._tokenizer.encode_batch_fast([text])[0].ids  # which lets other threads run
         start, end = [self._layout.text_start], [self._layout.text_end]
         return [*start * (ids[:1] != start), *ids, *end * (ids[-1:] != end)]

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from slipway import sampling, wire
+from slipway import bounded_json, sampling, wire
 from slipway.errors import InvalidRequest, Overloaded, SlipwayError
 from slipway.wire import Request, Tensors
 from slipway_backend.decoder.architecture import Architecture
@@ -76,14 +76,13 @@ class Generate:
                 f"{wire.QUEUE_FULL}: {waiting:,} requests wait for the cache. Try again later."
             )
         given = {name: array[0] for name, array in request.inputs.items()}
+        options = _options(request)  # first, since tokenising is slow
         text, ids = self._read_prompt(given)
         if "logprobs_of_last" in given:
             sequence = self._scoring(ids, int(given["logprobs_of_last"]), cancelled)
             sequence.is_stepwise = bool(given.get("stream"))
         else:
-            writer = self._writer(
-                text, ids, _options(request), emit if given.get("stream") else None
-            )
+            writer = self._writer(text, ids, options, emit if given.get("stream") else None)
             # As vLLM's backend does, a whole answer begins with its prompt unless told not to.
             if text and not given.get("stream") and not given.get("exclude_input_in_output"):
                 writer.unsent.append(text)
@@ -100,8 +99,8 @@ class Generate:
             raise InvalidRequest("A request must have either text_input or messages.")
         wire.check_text_size(names[0], content := given[names[0]])
         if "messages" in given:
-            text, messages = None, sampling.check_messages(sampling.parse("messages", content))
-            ids = self._prompts.of_messages(messages)
+            messages = bounded_json.read("messages", content, wire.MAX_TEXT_BYTES)
+            text, ids = None, self._prompts.of_messages(sampling.check_messages(messages))
         else:
             ids = self._prompts.of_text(text := wire.decode_text("text_input", content))
         if not content or not ids:
@@ -159,9 +158,7 @@ class Generate:
 def _options(request: Request) -> dict[str, Any]:
     """They may come as the request's parameters too, which is how Triton's HTTP API takes them."""
     listed = request.inputs.get("sampling_parameters")
-    if listed is not None:
-        wire.check_text_size("sampling_parameters", listed[0])
-    own = {} if listed is None else sampling.parse("sampling_parameters", listed[0])
+    own = {} if listed is None else sampling.from_json("sampling_parameters", listed[0])
     return sampling.check(request.options) | sampling.check(own)
 
 

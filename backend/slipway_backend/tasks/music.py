@@ -53,8 +53,9 @@ class Music:
         if (waiting := self._scheduler.waiting_requests) >= self._settings.queue_requests:
             raise Overloaded(f"{wire.QUEUE_FULL}: {waiting:,} songs wait. Try again later.")
         inputs = request.inputs
-        lyrics, tags, listed = (_text(inputs, name) for name in ("lyrics", "tags", "options"))
-        options = composing.check(sampling.parse("options", listed.encode() or b"{}"))
+        lyrics, tags = _text(inputs, "lyrics"), _text(inputs, "tags")
+        listed = inputs["options"][0] if "options" in inputs else b""
+        options = composing.check(sampling.from_json("options", listed or b"{}"))
         options = {**composing.DEFAULTS, "seed": secrets.randbits(32), **options}
         given = self._codes(inputs["codes"]) if "codes" in inputs else None
         length = composing.frames(options["seconds"]) if given is None else len(given)
