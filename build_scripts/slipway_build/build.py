@@ -89,7 +89,7 @@ def reference_probes(
         update={"samples": str(samples.absolute()), "column": column, "shapes": shapes}
     )
     task = tasks.get(manifest.deployment.task)
-    task.read_samples(samples, column)  # refuse a bad file before the long steps
+    task.read_samples(samples.absolute(), column)  # refuse a bad file before the long steps
     with (
         workspace.scratch(),
         step("Taking reference answers"),

@@ -4,41 +4,43 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from importlib import import_module
 
 import click
 
 from slipway.errors import SlipwayError
-from slipway_build.cli import (
-    building,
-    calling,
-    composing,
-    deciding,
-    generating,
-    inferring,
-    load_testing,
-    reading,
-    serving,
+
+# Searched in this order, so the commands that should start fastest come first.
+_MODULES = (
+    *("calling", "deciding", "generating", "reading", "inferring", "composing"),
+    *("serving", "building", "load_testing"),
 )
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+class _Commands(click.Group):
+    """Those that `_MODULES` define. No module is imported past the one that has the command."""
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return next((command for command in self._found() if command.name == cmd_name), None)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(str(command.name) for command in self._found())
+
+    def _found(self) -> Iterator[click.Command]:
+        for name in _MODULES:
+            for value in vars(import_module(f"{__name__}.{name}")).values():
+                if isinstance(value, click.Command):
+                    self.add_command(value)  # for click's "Did you mean"
+                    yield value
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True}
+)
 @click.version_option(package_name="triton-slipway", message="%(version)s")
 def slipway() -> None:
     """Build checkpoints into verified, tuned Triton models; serve them; call them."""
-
-
-for _command in (
-    *building.COMMANDS,
-    *serving.COMMANDS,
-    load_testing.load,
-    *calling.COMMANDS,
-    deciding.decide,
-    reading.ocr,
-    generating.generate,
-    composing.music,
-    inferring.infer,
-):
-    slipway.add_command(_command)
 
 
 def main() -> None:

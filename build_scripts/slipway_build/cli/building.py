@@ -306,6 +306,3 @@ def verify(
         )
     if not as_json:
         click.echo(f"{name} passed: {_summary(verdict, manifest)}.")
-
-
-COMMANDS = (build, report, verify)

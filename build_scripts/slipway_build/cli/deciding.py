@@ -2,7 +2,6 @@
 
 import csv
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +40,7 @@ _BATCH = 64
 )
 def decide(
     name: str,
-    given: Sequence[str],
-    files: Sequence[Path],
+    job: texts.Job,
     single: Sequence[str],
     multi: Sequence[str],
     threshold: float | None,
@@ -52,7 +50,7 @@ def decide(
     as_json: bool,
     connect: options.Connect,
 ) -> None:
-    """Answer the tasks for TEXTS, or for the lines of --file or standard input."""
+    """Answer the tasks for TEXTS, or for the rows of --file or standard input."""
     if not multi and (threshold, top_k) != (None, None):
         raise click.UsageError("--threshold and --top-k apply to --multi tasks, and there is none.")
     tasks = _read_tasks(tasks_file) if tasks_file else {}
@@ -70,14 +68,12 @@ def decide(
     if not tasks:
         raise click.UsageError("Give tasks, like --task team=billing,support, or --tasks FILE.")
     with connect() as client:
-        for text, decisions in texts.answers(
-            texts.read(given, files),
-            lambda batch: client.decide(name, batch, tasks, truncate=truncate),
-            batch_size=_BATCH,
+        for text, decisions in job.in_batches(
+            lambda batch: client.decide(name, batch, tasks, truncate=truncate), _BATCH
         ):
             if as_json:
-                by_task = {task: asdict(decision) for task, decision in decisions.items()}
-                options.print_json({"index": text.index, "text": text.text, "tasks": by_task})
+                by_task = {task: vars(decision) for task, decision in decisions.items()}
+                options.print_json(text.record(tasks=by_task))
             else:
                 shown = (f"{task}: {texts.describe(d)}" for task, d in decisions.items())
                 click.echo(f"{texts.printable('; '.join(shown))}  {texts.preview(text)}")

@@ -1,15 +1,22 @@
 """`slipway generate`."""
 
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import asdict
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from slipway.errors import InvalidRequest
-from slipway.wire import MAX_TEXT_BYTES
-from slipway_build.cli import options
+from slipway_build.cli import options, texts
+
+if TYPE_CHECKING:
+    from slipway import Completion
+
+# Rows in flight, which the server decodes together.
+_ROWS_AT_ONCE = 16
 
 
 @click.command()
@@ -25,6 +32,7 @@ from slipway_build.cli import options
 @click.option("--seed", type=int, help="Makes the draws repeatable.")
 @click.option("--stop", multiple=True, help="End before this text. May be repeated.")
 @click.option("--ignore-eos", is_flag=True, help="Write on past the model's own end.")
+@texts.file_options
 @options.as_json
 @options.server
 def generate(
@@ -32,36 +40,70 @@ def generate(
     prompt: str | None,
     system: str | None,
     raw: bool,
+    files: Sequence[Path],
+    column: str | None,
+    id_column: str | None,
     as_json: bool,
     connect: options.Connect,
     **sampling: Any,
 ) -> None:
-    """Answer PROMPT, or standard input, printing the text as it is written."""
-    if prompt is None and sys.stdin.isatty():
-        raise click.UsageError("Give a prompt as an argument, or on standard input.")
+    """Answer PROMPT, or standard input, printing the text as it is written.
+
+    With --file or --column, answer each row as a prompt of its own.
+    """
+
+    def asked(text: str) -> Any:
+        turns = {"system": system, "user": text}
+        return text if raw else [{"role": role, "content": t} for role, t in turns.items() if t]
+
+    def answer(text: str, **changes: Any) -> "Completion":
+        if not text.strip():
+            raise InvalidRequest("The prompt is empty.")
+        return client.generate(name, asked(text), **sampling | changes)
+
     if raw and system:
         raise click.UsageError("--system needs the chat template, which --raw leaves out.")
+    try:
+        with connect() as client:
+            if files or column or id_column:
+                with texts.Job([prompt] if prompt else [], files, column, id_column) as job:
+                    # A wrong model or option is not each row's fault.
+                    answer("a", max_tokens=1)
+                    _print_rows(job, answer, as_json)
+            elif as_json:
+                options.print_json(asdict(answer(_whole(prompt))))
+            else:
+                with closing(client.stream(name, asked(_whole(prompt)), **sampling)) as pieces:
+                    for piece in pieces:
+                        _print_text(piece)
+                click.echo()
+    except InvalidRequest as error:
+        raise InvalidRequest(str(error).replace("the prompt as a string", "--raw")) from None
+
+
+def _whole(prompt: str | None) -> str:
+    from slipway.wire import MAX_TEXT_BYTES
+
+    if prompt is None and sys.stdin.isatty():
+        raise click.UsageError("Give a prompt as an argument, with --file, or on standard input.")
     if prompt is None:
         prompt = sys.stdin.buffer.read(MAX_TEXT_BYTES + 4).decode("utf-8-sig", "surrogateescape")
     if not prompt.strip():
         raise click.UsageError("The prompt is empty.")
-    turns = {"system": system, "user": prompt}
-    given = (
-        prompt if raw else [{"role": role, "content": text} for role, text in turns.items() if text]
-    )
-    try:
-        with connect() as client:
-            if as_json:
-                options.print_json(asdict(client.generate(name, given, **sampling)))
-                return
-            with closing(client.stream(name, given, **sampling)) as pieces:
-                for piece in pieces:
-                    click.echo(
-                        _harmless(piece) if sys.stdout.isatty() else piece, nl=False, color=True
-                    )
-    except InvalidRequest as error:
-        raise InvalidRequest(str(error).replace("the prompt as a string", "--raw")) from None
-    click.echo()
+    return prompt
+
+
+def _print_rows(job: texts.Job, answer: Callable[[str], "Completion"], as_json: bool) -> None:
+    for row, completion in job.side_by_side(answer, _ROWS_AT_ONCE):
+        if as_json:
+            options.print_json(row.record(prompt=row.text, **asdict(completion)))
+        else:
+            click.echo(f"==> {texts.preview(row)} <==")
+            _print_text(f"{completion.text}\n")
+
+
+def _print_text(text: str) -> None:
+    click.echo(_harmless(text) if sys.stdout.isatty() else text, nl=False, color=True)
 
 
 def _harmless(text: str) -> str:

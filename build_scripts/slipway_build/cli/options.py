@@ -1,6 +1,7 @@
 """Options and output that several commands share."""
 
 import functools
+import gc
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -65,6 +66,7 @@ def server(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def connected(address: str, timeout: float, tls: bool, tls_ca: str | None, **rest: Any) -> None:
         def connect(**settings: Any) -> "Client":
+            _import_client()
             from slipway import Client, Tls
 
             security = Tls(tls_ca) if tls or tls_ca else None
@@ -76,6 +78,17 @@ def server(command: Callable[..., None]) -> Callable[..., None]:
         command(connect=connect, **rest)
 
     return connected
+
+
+@functools.cache
+def _import_client() -> None:
+    """Its libraries leave next to no garbage, and searching for it would slow a call by a tenth."""
+    gc.disable()
+    try:
+        import slipway.client  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

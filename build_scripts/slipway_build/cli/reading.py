@@ -1,7 +1,6 @@
 """`slipway ocr`."""
 
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -104,23 +103,14 @@ def _files(paths: Sequence[Path]) -> list[_File]:
 
 
 def _read_ahead(read: Read, files: Sequence[_File]) -> Iterator[tuple[_File, Iterator["Page"]]]:
-    from concurrent.futures import ThreadPoolExecutor
-
     def pages(file: _File, first: "Future[list[Page]]") -> Iterator["Page"]:
         yield from (found := first.result())
         while (last := found[-1]).number < last.page_count:
             found = read([file.source], first_page=last.number + 1, max_pages=_PAGES_A_CALL)
             yield from found
 
-    pool, started = ThreadPoolExecutor(_AHEAD), deque[tuple[_File, Iterator["Page"]]]()
-    try:
-        for file in files:
-            started.append((file, pages(file, pool.submit(read, [file.source], max_pages=1))))
-            if len(started) > _AHEAD:
-                yield started.popleft()
-        yield from started
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    for file, first in texts.ahead(lambda file: read([file.source], max_pages=1), files, _AHEAD):
+        yield file, pages(file, first)
 
 
 def _progress(stack: ExitStack, total: int) -> Callable[[int, str], None]:

@@ -1,5 +1,6 @@
 """`decide`: labels that come with the request, for a GLiNER2 or an NLI checkpoint."""
 
+import json
 from collections.abc import Iterable, Sequence
 from itertools import cycle
 from pathlib import Path
@@ -34,21 +35,27 @@ def matches(source: Source) -> bool:
 
 
 def read_samples(path: Path, column: str | None = None) -> list[Case]:
-    return samples.bounded(path, (_case(row, column) for row in inputs.read_rows(path)))
+    def case(row: inputs.Row) -> Case:
+        return Case(row.text(column or inputs.TEXT), _own_tasks(row))
+
+    return samples.read(path, [column] if column else [], case)
 
 
-def _case(row: inputs.Row, column: str | None) -> Case:
-    if (tasks := row.fields.get("tasks")) is not None:
-        try:
-            schema.parse(tasks)
-        except InvalidRequest as error:
-            raise SlipwayError(f"{row.place}: {error}") from None
-    return Case(row.text(column or "text"), tasks)
+def _own_tasks(row: inputs.Row) -> Any:
+    if (tasks := row.get("tasks")) is None:
+        return None
+    try:
+        if isinstance(tasks, str):  # as a table has them
+            tasks = schema.from_json(row.text("tasks").encode())
+        schema.to_json(schema.parse(tasks))
+    except InvalidRequest as error:
+        raise inputs.BadRow(f"{row.place}: {error}") from None
+    return tasks
 
 
 def bundled_tasks() -> list[dict[str, Any]]:
     """The first are the shortest. Not every model can read them all."""
-    return [row.fields for row in inputs.read_rows(_BUNDLED_TASKS)]
+    return list(map(json.loads, _BUNDLED_TASKS.read_bytes().splitlines()))
 
 
 def with_tasks(cases: Iterable[Case], spare: Sequence[dict[str, Any]]) -> list[Case]:

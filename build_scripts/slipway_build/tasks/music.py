@@ -35,10 +35,15 @@ def matches(source: Source) -> bool:
 
 
 def read_samples(path: Path, column: str | None = None) -> list[Arguments]:
-    rows = inputs.read_rows(path)
-    return samples.bounded(
-        path, ({"lyrics": row.text(column or "lyrics"), "tags": row.text("tags")} for row in rows)
-    )
+    keys = {"lyrics": column or "lyrics", "tags": "tags"}
+
+    def song(row: inputs.Row) -> Arguments:
+        found = {name: "" if row.get(key) is None else row.text(key) for name, key in keys.items()}
+        if not "".join(found.values()).strip():
+            raise inputs.BadRow(f"{row.place} has neither lyrics nor tags.")
+        return found
+
+    return samples.read(path, list(keys.values()), song)
 
 
 def load_test_calls(

@@ -41,10 +41,20 @@ def matches(source: Source) -> bool:
 
 
 def read_samples(path: Path, column: str | None = None) -> list[Search]:
-    rows = inputs.read_rows(path)
-    return samples.bounded(
-        path, (Search(r.text("query"), r.texts(column or "documents")) for r in rows)
-    )
+    """A row has a list of documents, or one document. Rows of one are joined by their query."""
+    key = column or "documents"
+
+    def pair(row: inputs.Row) -> tuple[str, str | list[str]]:
+        documents = row.texts if isinstance(row.get(key), list) else row.text
+        return row.text("query"), documents(key)
+
+    searches, joined = [], dict[str, list[str]]()
+    for query, found in samples.read(path, [key, "query"], pair):
+        if isinstance(found, list):
+            searches.append(Search(query, found))
+        else:
+            joined.setdefault(query, []).append(found)
+    return searches + [Search(*search) for search in joined.items()]
 
 
 def calls(searches: Sequence[Search], items: int) -> list[Arguments]:

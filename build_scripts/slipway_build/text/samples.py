@@ -1,8 +1,9 @@
 """Reads sample texts, and groups them into calls."""
 
 import random
-from collections.abc import Iterable, Sequence
-from itertools import islice
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 
 from slipway import Client
@@ -20,16 +21,31 @@ _LONGEST_WORD = 24
 
 
 def read_texts(path: Path, column: str | None = None) -> list[str]:
-    return bounded(path, (row.text(column or "text") for row in inputs.read_rows(path)))
+    return read(path, [column] if column else [], lambda row: row.text(column or inputs.TEXT))
 
 
-def bounded[T](path: Path, samples: Iterable[T]) -> list[T]:
-    taken = list(islice(samples, MAX_SAMPLES + 1))
+def read[T](path: Path, columns: Sequence[str], sample: Callable[[inputs.Row], T]) -> list[T]:
+    """Each row's sample. Bad rows are left out, with a warning."""
+    if path.is_dir():
+        raise SlipwayError(f"{path} is a folder; samples of text are in one file.")
+    taken, faults = [], []
+    for place, row in enumerate(inputs.read_rows(path, columns)):
+        if place == MAX_SAMPLES:
+            raise SlipwayError(f"{path} has over {MAX_SAMPLES:,} samples, the limit. Keep fewer.")
+        try:
+            taken.append(sample(row))
+        except inputs.BadRow as error:
+            faults.append(str(error))
     if not taken:
-        raise SlipwayError(f"{path} has no samples.")
-    if len(taken) > MAX_SAMPLES:
-        raise SlipwayError(f"{path} has over {MAX_SAMPLES:,} samples, the limit. Keep fewer.")
+        raise SlipwayError(" ".join([f"{path} has no samples.", *faults[:1]]))
+    for fault in faults:
+        _warn_once(fault)
     return taken
+
+
+@cache  # a build reads its samples more than once
+def _warn_once(fault: str) -> None:
+    print(f"Warning: {fault} It is left out.", file=sys.stderr)
 
 
 def text_calls(texts: Sequence[str], items: int) -> list[Arguments]:
