@@ -67,6 +67,8 @@ class SlipwayUser(locust.User):
         return Client(str(self.host), retries=0)
 
     def on_start(self) -> None:
+        if self.rate and not 0 < self.rate <= traffic.MAX_RATE:
+            raise ValueError(f"rate is {self.rate}; it must be from 0 to {traffic.MAX_RATE:,}.")
         self.client = self.connect()
         # Under gevent a client's own threads are greenlets, so calls at once cannot share one.
         self._clients, self._idle = {self.client}, [self.client]

@@ -7,6 +7,9 @@ from itertools import count
 
 from slipway.sampling import Prompt
 
+# Requests a second, and far more than one process can send.
+MAX_RATE = 100_000
+
 
 def arrivals(rate: float) -> Iterator[float]:
     """Seconds from the start, in order and without end, `rate` a second.
@@ -14,8 +17,6 @@ def arrivals(rate: float) -> Iterator[float]:
     They come at random moments, since evenly spaced requests would never queue. Every second or
     so has the same number, so that a short test is run at the rate that was asked for.
     """
-    if not 0 < rate < float("inf"):
-        raise ValueError(f"rate is {rate}; it must be above 0 requests a second.")
     each = max(1, round(rate))
     for period in count():
         for share in sorted(random.random() for _ in range(each)):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from slipway.errors import SlipwayError
+from slipway.traffic import MAX_RATE
 from slipway_build.cli import options
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def _report_file(_: click.Context, __: click.Parameter, given: Path | None) -> P
 )
 @click.option(
     "--rate",
-    type=click.FloatRange(0, 100_000, min_open=True),
+    type=click.FloatRange(0, MAX_RATE, min_open=True),
     help="Requests a second, whether or not earlier ones have been answered.",
 )
 @click.option(

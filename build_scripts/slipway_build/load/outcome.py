@@ -37,6 +37,16 @@ class Load(NamedTuple):
         return f"{figure(self.rate)} requests/s"
 
 
+@dataclass
+class Generator:
+    """How the process that sent the load fared."""
+
+    cores: float = 0.0
+    unsent: int = 0
+    # Its limit on open requests, if it came to that.
+    full_at: int | None = None
+
+
 @dataclass(frozen=True)
 class Slice:
     """The answered requests that were due in one part of a run."""
@@ -121,8 +131,11 @@ class Tally:
         self._failed[type(error).__name__] += 1
         self._errors.setdefault(type(error).__name__, str(error))
 
-    def outcome(self, cores: float, unsent: int = 0, cut_at: float | None = None) -> Outcome:
-        """`cores` is the generator's use of them. `cut_at` is when the run was interrupted."""
+    def __len__(self) -> int:
+        return len(self._lateness)
+
+    def outcome(self, generator: Generator, cut_at: float | None = None) -> Outcome:
+        """`cut_at` is when the run was interrupted."""
         users, rate = self._load
         window = min(self._seconds, cut_at or self._seconds)
         seconds, in_flight = max(window, self._last_done), self._busy / window
@@ -137,7 +150,7 @@ class Tally:
             failed=dict(self._failed),
             errors=self._errors,
             overloaded=self._failed[Overloaded.__name__],
-            unsent=unsent,
+            unsent=generator.unsent,
             requests_per_second=len(latencies) / seconds,
             items_per_second=len(latencies) * self._items / seconds,
             latency_ms=latency,
@@ -145,8 +158,8 @@ class Tally:
             late_ms=late,
             mean_in_flight=in_flight,
             queue_grew=bool(rate) and _is_growing(due, latencies, window),
-            generator_cores=cores,
-            warnings=_generator_warnings(cores, waiting, late, latency, unsent),
+            generator_cores=generator.cores,
+            warnings=_generator_warnings(generator, waiting, late, latency),
             interrupted=cut_at is not None,
             timeline=_timeline(due, latencies, window),
         )
@@ -181,18 +194,23 @@ def _is_growing(due: NDArray[Any], latencies: NDArray[Any], seconds: float) -> b
 
 
 def _generator_warnings(
-    cores: float, waiting_share: float | None, late: Percentiles, latency: Percentiles, unsent: int
+    generator: Generator, waiting_share: float | None, late: Percentiles, latency: Percentiles
 ) -> list[str]:
     """`waiting_share` is that of the closed-loop users' time which they spent in requests."""
     signs = []
-    if cores >= _BUSY_GENERATOR:
-        signs.append(f"it used {cores:.0%} of a core")
+    if generator.cores >= _BUSY_GENERATOR:
+        signs.append(f"it used {generator.cores:.0%} of a core")
+    elif generator.full_at:
+        return [
+            f"The load generator held its limit of {generator.full_at:,} requests open, so later "
+            "ones waited there and the server never saw the whole rate."
+        ]
     if waiting_share is not None and waiting_share < _WAITING_SHARE:
         signs.append(f"its users spent only {waiting_share:.0%} of their time in requests")
     if late.get("p99", 0) > max(_LATE_MS, _LATE_SHARE * latency.get("p99", 0)):
         signs.append(f"it sent one request in 100 at least {late['p99']:,.0f} ms late")
-    if unsent:
-        signs.append(f"it never sent {unsent:,} requests that were due")
+    if generator.unsent:
+        signs.append(f"it never sent {generator.unsent:,} requests that were due")
     if not signs:
         return []
     return [

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from slipway import DeadlineExceeded
+from slipway.traffic import MAX_RATE
 from slipway_build.load.outcome import Outcome, figure
 
-MAX_RATE = 100_000
 # The search ends when a rate that misses is within this factor of one that meets the objective.
 _RESOLUTION = 1.06
 # The first rate keeps about half a request in flight. At so small a share of that, requests seldom

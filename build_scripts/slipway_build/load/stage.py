@@ -1,9 +1,10 @@
 """Runs one load for a time, on Locust's runner."""
 
+import signal
 import time
+from contextlib import contextmanager
 from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import takewhile
 from typing import Any
 
 from locust.env import Environment
@@ -12,7 +13,7 @@ from locust.exception import StopUser
 from slipway import Client, traffic
 from slipway.locust import SlipwayUser, Timing
 from slipway.soundness import Arguments
-from slipway_build.load.outcome import Load, Outcome, Tally
+from slipway_build.load.outcome import Generator, Load, Outcome, Tally
 from slipway_build.load.workload import Workload
 
 # How long after the end a generator that is behind may go on sending.
@@ -34,8 +35,7 @@ def run(
     Each user's calls share a client, so gevent must not have patched the process.
     """
     tally = Tally(load, seconds, workload.items)
-    offsets = takewhile(lambda offset: offset < seconds, traffic.arrivals(load.rate or 1))
-    unsent, faults = 0, list[Exception]()
+    generator, faults = Generator(), list[Exception]()
 
     class StageUser(SlipwayUser):
         model, rate = workload.model.name, load.rate
@@ -50,12 +50,16 @@ def run(
             return workload.next_call()
 
         def due_times(self) -> Iterator[float]:
-            nonlocal unsent
-            for offset in offsets:
+            rate = self.rate or 0
+            for sent, offset in enumerate(traffic.arrivals(rate)):
+                if offset >= seconds:
+                    break
                 if time.perf_counter() > start + seconds + _GRACE_SECONDS:
-                    unsent += 1
-                else:
-                    yield start + offset
+                    generator.unsent = max(1, round(rate * seconds) - sent)
+                    break
+                if sent - len(tally) >= self.max_in_flight:
+                    generator.full_at = self.max_in_flight
+                yield start + offset
             raise StopUser
 
         def check(self, method: str, arguments: Arguments, answer: Any) -> None:
@@ -68,25 +72,37 @@ def run(
     environment = Environment(user_classes=[StageUser], stop_timeout=_DRAIN_SECONDS)
     environment.events.request.add_listener(record)
     environment.events.user_error.add_listener(lambda exception, **_: faults.append(exception))
-    runner, users, cut_at = environment.create_local_runner(), load.users or 1, None
-    start, cpu_at_start = time.perf_counter(), time.process_time()
-    cpu, elapsed = 0.0, _POLL_SECONDS
-    try:
-        runner.spawn_users({StageUser.__name__: users})
-        while not runner.user_greenlets.join(_POLL_SECONDS) and not faults:
-            if (now := time.perf_counter() - start) <= seconds + _POLL_SECONDS:
-                cpu, elapsed = time.process_time() - cpu_at_start, now
-            on_progress(now)
-    except KeyboardInterrupt:
-        cut_at = time.perf_counter() - start
-    finally:
+    runner = environment.create_local_runner()
+    with _interruptions() as interruptions:
+        start, cpu_at_start = time.perf_counter(), time.process_time()
+        runner.spawn_users({StageUser.__name__: load.users or 1})
+        while not (interruptions or faults) and not runner.user_greenlets.join(_POLL_SECONDS):
+            on_progress(now := time.perf_counter() - start)
+            if now < seconds or not generator.cores:
+                generator.cores = (time.process_time() - cpu_at_start) / now
+        cut_at = time.perf_counter() - start if interruptions else None
         environment.events.request.remove_listener(record)
         environment.stop_timeout = 0
         runner.quit()
     if faults:
         raise faults[0]
-    if cut_at is None:
+    try:
         with connect() as client:
-            for failure in workload.replay(client):
+            for failure in [] if cut_at else workload.replay(client):
                 tally.fail(failure)
-    return tally.outcome(cpu / elapsed, unsent, cut_at)
+    except KeyboardInterrupt:
+        cut_at = seconds
+    return tally.outcome(generator, cut_at)
+
+
+@contextmanager
+def _interruptions() -> Iterator[list[int]]:
+    """Notes Ctrl-C and SIGTERM. Raised as usual, they would end whichever greenlet was running."""
+    seen: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    before = [signal.signal(number, lambda number, _: seen.append(number)) for number in numbers]
+    try:
+        yield seen
+    finally:
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler)

@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from slipway import Client, Completion, InvalidRequest, SlipwayError, soundness, traffic, wire
+from slipway import Client, Completion, InvalidRequest, Overloaded, SlipwayError, soundness, traffic, wire
 from slipway.protocol import unknown_model
 from slipway.soundness import Arguments, WrongAnswer
 from slipway_build import tasks
@@ -43,6 +43,7 @@ class Workload:
         self.model, self.items, self._compares = models[model], inputs.items, compares
         if not (task := self.model.task):
             raise SlipwayError(f"{model} has no task. Slipway did not build it, or not as a whole.")
+        wire.check_counts(items=inputs.items)
         if inputs.max_tokens and task != "generate":
             raise SlipwayError(f"--max-tokens is for generate models; {model} serves {task}.")
         self._calls = tasks.get(task).load_test_calls(
@@ -56,7 +57,7 @@ class Workload:
         random.Random(0).shuffle(self._calls)
         self._turns = count()
         # By the identity of the call's arguments, which `_calls` keeps alive.
-        self._first_answers: dict[int, Any] = {}
+        self._first_answers: dict[int, list[Any]] = {id(call): [] for call in self._calls}
         self._completions: deque[tuple[Arguments, Completion]] = deque(maxlen=_REPLAYS)
 
     def next_call(self) -> tuple[str, Arguments]:
@@ -74,10 +75,11 @@ class Workload:
             return
         if method == "generate":
             self._completions.append((arguments, answer))
-        elif self.model.task not in _STREAMS:
-            first = self._first_answers.setdefault(id(arguments), answer)
-            if first is not answer:
-                agreement.check(self.model.task, answer, first)
+        elif self.model.task not in _STREAMS and id(arguments) in self._first_answers:
+            if first := self._first_answers[id(arguments)]:
+                agreement.check(self.model.task, answer, first[0])
+            else:
+                first.append(answer)
 
     def warm_up(self, client: Client) -> float:
         """Send calls one at a time, so that answers under load have lone ones to agree with.
@@ -85,19 +87,23 @@ class Workload:
         Returns the median of their seconds.
         """
         seconds: list[float] = []
-        while len(seconds) < len(self._calls) and sum(seconds) < _WARM_UP_SECONDS:
+        end = time.perf_counter() + _WARM_UP_SECONDS
+        for _ in self._calls:
             method, arguments = self.next_call()
-            start = time.perf_counter()
+            if (start := time.perf_counter()) > end:
+                break
             try:
                 answer = getattr(client, method)(self.model.name, **arguments)
                 answer = list(answer) if method in _STREAMS.values() else answer
                 seconds.append(time.perf_counter() - start)
                 self.check(method, arguments, answer)
+            except Overloaded:
+                pass  # by other callers; the run itself will count its refusals
             except (InvalidRequest, WrongAnswer) as error:
                 raise type(error)(f"A sample failed before any load: {error}") from None
         self._turns = count()
         self._completions.clear()
-        return statistics.median(seconds)
+        return statistics.median(seconds or [_WARM_UP_SECONDS])
 
     def replay(self, client: Client) -> list[SlipwayError]:
         """Check the latest completions, now that the server is at rest. Returns the failures."""
