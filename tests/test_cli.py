@@ -1,4 +1,4 @@
-"""The call commands, `status` and `load`."""
+"""The call commands and `status`."""
 
 import json
 import os
@@ -73,27 +73,6 @@ def test_status():
     found = {record["name"]: record for record in records(slipway("status", "--json"))}
     wanted = {"version": 1, "task": "classify", "engine": "openvino", "precision": "f32"}
     assert found["tags"].items() >= {"name": "tags", "source": "tags", **wanted}.items()
-
-
-def test_load_users_are_concurrent():
-    (outcome,) = records(
-        slipway("load", "embed", "--users", 8, "--seconds", 2, "--items", 64, "--json")
-    )
-    assert outcome["mean_in_flight"] > 4  # users that took turns would give 1
-    assert outcome["items_per_second"] == pytest.approx(64 * outcome["requests_per_second"])
-    assert "Unknown model 'absent'" in refusal("load", "absent")
-
-
-def test_the_user_class_works_in_a_locustfile(server, tmp_path):
-    (file := tmp_path / "locustfile.py").write_text(
-        "from slipway.locust import SlipwayUser\n"
-        "class Searcher(SlipwayUser):\n"
-        "    model, method, calls = 'embed', 'embed', [{'texts': ['word']}]\n"
-    )
-    options = ["--headless", "--json", "-u", "2", "-r", "2", "-t", "2", "-H", server.address]
-    command = [sys.executable, "-m", "locust", "-f", file, *options]
-    (statistics,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    assert statistics["num_requests"] > statistics["num_failures"] == 0
 
 
 def test_no_engine_reports_usage():

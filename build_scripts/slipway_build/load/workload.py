@@ -9,7 +9,16 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from slipway import Client, Completion, InvalidRequest, Overloaded, SlipwayError, soundness, traffic, wire
+from slipway import (
+    Client,
+    Completion,
+    InvalidRequest,
+    Overloaded,
+    SlipwayError,
+    soundness,
+    traffic,
+    wire,
+)
 from slipway.protocol import unknown_model
 from slipway.soundness import Arguments, WrongAnswer
 from slipway_build import tasks
