@@ -49,7 +49,7 @@ class Generator:
 
 @dataclass(frozen=True)
 class Slice:
-    """The answered requests that were due in one part of a run."""
+    """The answered requests that ended in one part of a run."""
 
     # Its middle, from the start of the run.
     second: float
@@ -62,8 +62,9 @@ class Outcome:
     # One of these two is None.
     users: int | None
     rate: float | None
-    # Until the last answer.
+    # Until the last answer, and the part of that in which requests were due.
     seconds: float
+    sending_seconds: float
     answered: int
     # By the name of the error, with the first message of each.
     failed: dict[str, int]
@@ -146,6 +147,7 @@ class Tally:
             users=users,
             rate=rate,
             seconds=seconds,
+            sending_seconds=window,
             answered=len(latencies),
             failed=dict(self._failed),
             errors=self._errors,
@@ -161,7 +163,7 @@ class Tally:
             generator_cores=generator.cores,
             warnings=_generator_warnings(generator, waiting, late, latency),
             interrupted=cut_at is not None,
-            timeline=_timeline(due, latencies, window),
+            timeline=_timeline(due + latencies, latencies, seconds),
         )
 
 
@@ -173,10 +175,10 @@ def percentiles(seconds: "array[float] | NDArray[Any]") -> Percentiles:
     return {f"p{p}": 1000 * float(value) for p, value in zip(_PERCENTILES, found, strict=True)}
 
 
-def _timeline(due: NDArray[Any], latencies: NDArray[Any], seconds: float) -> list[Slice]:
+def _timeline(ends: NDArray[Any], latencies: NDArray[Any], seconds: float) -> list[Slice]:
     count = min(_MOST_SLICES, max(1, round(seconds)))
     width = seconds / count
-    places = np.minimum(due // width, count - 1)
+    places = np.minimum(ends // width, count - 1)
     parts = (latencies[places == place] for place in range(count))
     return [
         Slice((place + 0.5) * width, len(part) / width, percentiles(part))

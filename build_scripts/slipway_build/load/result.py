@@ -36,7 +36,10 @@ class Result:
     def headline(self) -> str:
         if isinstance(self.found, Search):
             return self.found.verdict()
-        return f"{self.found.load} for {self.found.seconds:.1f} s"
+        sending = self.found.sending_seconds
+        waiting = self.found.seconds - sending
+        after = f", and {waiting:.1f} s more for the last answers" if waiting >= 0.1 else ""
+        return f"{self.found.load} for {sending:.1f} s{after}"
 
     def warnings(self) -> list[str]:
         warnings = list(self.shown.warnings)
