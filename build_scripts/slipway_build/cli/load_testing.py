@@ -112,6 +112,9 @@ def load(
     with options.needs("load"):
         import locust  # noqa: F401
 
+        if report:
+            from slipway_build.load.report import render
+
     from slipway_build import progress
     from slipway_build.load.outcome import Load
     from slipway_build.load.result import Result
@@ -120,7 +123,7 @@ def load(
 
     found: Outcome | Search
     with connect(retries=0) as client:
-        with progress.meter(counted=False) as meter:
+        with options.needs("load"), progress.meter(counted=False) as meter:
             meter.add_task(f"Warming up {name}", total=None)
             workload = Workload(client, name, Inputs(samples, column, items, max_tokens), compare)
             lone_seconds = workload.warm_up(client)
@@ -140,8 +143,6 @@ def load(
     for warning in result.warnings():
         progress.say(f"Warning: {warning}")
     if report:
-        from slipway_build.load.report import render
-
         report.write_text(render(result), encoding="utf-8", errors="replace")
     if failure := result.failure():
         raise SlipwayError(failure)
