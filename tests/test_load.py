@@ -232,8 +232,16 @@ def test_the_documented_locustfile_runs(server, tmp_path):
         "    model, method, calls = 'classify', 'classify', [{'texts': ['word']}]\n"
         "    def check(self, method, arguments, answer):\n"
         "        raise WrongAnswer('Not so.')\n"
+        "import locust\n"
+        "class Ranker(SlipwayUser):\n"
+        "    @locust.task\n"
+        "    def rank(self):\n"
+        "        self.call('rerank', 'rerank', query='word', documents=['word'])\n"
+        "class Paced(SlipwayUser):\n"
+        "    model, method, calls = 'tags', 'classify', [{'texts': ['word']}]\n"
+        "    rate, wait_time = 20, locust.constant(600)\n"
     )
-    options = ["--headless", "--json", "-u", "4", "-r", "4", "-t", "2", "-s", "60"]
+    options = ["--headless", "--json", "-u", "6", "-r", "6", "-t", "2", "-s", "60"]
     done = subprocess.run(
         [*LOCUST, "-f", file, *options, "-H", server.address], capture_output=True
     )
@@ -242,6 +250,8 @@ def test_the_documented_locustfile_runs(server, tmp_path):
     assert rows["embed"]["num_requests"] > rows["embed"]["num_failures"] == 0
     assert 0 < rows["generate (first token)"]["num_requests"] <= rows["generate"]["num_requests"]
     assert rows["classify"]["num_requests"] == rows["classify"]["num_failures"] > 0
+    assert rows["rerank"]["num_requests"] > rows["rerank"]["num_failures"] == 0
+    assert rows["tags"]["num_requests"] > 1
     assert done.returncode == 1
 
 

@@ -11,6 +11,7 @@ import gevent.pool
 import gevent.threadpool
 import locust
 from locust.env import Environment
+from locust.exception import RescheduleTaskImmediately
 
 from slipway import Client, Overloaded, SlipwayError, soundness, traffic
 from slipway.connection import DEFAULT_ADDRESS
@@ -84,6 +85,9 @@ class SlipwayUser(locust.User):
 
     def next_call(self) -> tuple[str, Arguments]:
         """A method's name and its keyword arguments."""
+        if len(self.tasks) > 1 and not hasattr(self, "calls"):
+            # A subclass with tasks of its own inherits `send_next` too, and has nothing for it.
+            raise RescheduleTaskImmediately
         arguments = self.calls[next(self._turns) % len(self.calls)]
         if self.vary_prompts and self.method in ("generate", "stream"):
             arguments = {**arguments, "prompt": traffic.uncached(arguments["prompt"])}
@@ -109,6 +113,9 @@ class SlipwayUser(locust.User):
         if (wait := due - _LEAD_SECONDS - time.perf_counter()) > 0:
             gevent.sleep(wait)
         self._in_flight.spawn(self._call_aside, method, arguments, due)
+        gevent.sleep()
+        # Past `wait_time`, which would make every call late.
+        raise RescheduleTaskImmediately
 
     def call(self, method: str, model: str, **arguments: Any) -> Any:
         """Run a client method, check its answer and report it to Locust. None if it failed.
