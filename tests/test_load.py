@@ -16,7 +16,7 @@ import grpc
 import numpy as np
 import pytest
 
-from harness import ROOT, refusal, running, slipway
+from harness import ROOT, eventually, refusal, running, slipway
 from relay import refuse, relaying
 from slipway_build import launcher
 
@@ -45,14 +45,6 @@ def load(*arguments, check=True):
 
 def is_warm(number):
     return number > len(TEXTS)
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
 
 
 class Page(HTMLParser):
@@ -94,7 +86,7 @@ def test_a_rate_is_kept_while_the_server_answers_nothing(relay, few):
 def test_latency_counts_from_when_a_request_was_due(relay, few):
     """The generator is stopped for most of a run. The server is quick throughout."""
     with running("load", "embed", "--rate", 30, "--seconds", 2, "--json", *few) as process:
-        until(lambda: is_warm(len(relay.requests)))
+        eventually(lambda: is_warm(len(relay.requests)))
         process.send_signal(signal.SIGSTOP)
         time.sleep(1.5)
         process.send_signal(signal.SIGCONT)
@@ -115,7 +107,7 @@ def test_refusals_are_counted_apart_and_never_sent_again(relay, few):
 
 def test_a_request_that_hangs_at_the_end_is_counted(relay, few):
     relay.before = lambda number, context: (
-        is_warm(number) and until(lambda: not context.is_active())
+        is_warm(number) and eventually(lambda: not context.is_active())
     )
     outcome = load("embed", "--users", 2, "--seconds", 1, "--timeout", 3, *few, check=False)
     assert outcome["failed"] == {"DeadlineExceeded": 2}
@@ -196,9 +188,11 @@ def test_the_report_is_one_file_and_keeps_text_as_text(relay, tmp_path):
 
 
 def test_an_interrupted_run_gives_what_it_has(relay, few):
-    relay.before = lambda number, context: number > 10 and until(lambda: not context.is_active())
+    relay.before = lambda number, context: (
+        number > 10 and eventually(lambda: not context.is_active())
+    )
     with running("load", "embed", "--users", 1, "--seconds", 100, "--json", *few) as process:
-        until(lambda: len(relay.requests) > 10)
+        eventually(lambda: len(relay.requests) > 10)
         process.terminate()
         record, message = process.stdout.read().splitlines()
         assert process.wait() == 1
@@ -276,10 +270,10 @@ def test_the_web_ui_drives_a_master_and_two_workers(relay):
             stack.enter_context(running("-f", EXAMPLE, *role, command=LOCUST))
             for role in (master, worker, worker)
         ]
-        until(lambda: ask("stats/requests").get("worker_count") == 2)
+        eventually(lambda: ask("stats/requests").get("worker_count") == 2)
         form = {"host": relay.address, "model": "generate", "rate": 4, "samples": "/absent"}
         assert ask("swarm", user_count=2, spawn_rate=2, **form)["success"]
-        until(lambda: {"generate (first token)", "generate (overloaded)"} <= rows().keys())
+        eventually(lambda: {"generate (first token)", "generate (overloaded)"} <= rows().keys())
         assert [worker["user_count"] for worker in ask("stats/requests")["workers"]] == [1, 1]
         found = rows()
         assert found["generate"]["num_failures"] == 0
