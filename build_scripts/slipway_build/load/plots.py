@@ -11,7 +11,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from slipway_build.load.outcome import Outcome, Percentiles
 
-_COLOURS = {"p99": "#c2410c", "p90": "#7c3aed", "p50": "#0369a1"}
+# In the order of drawing: with few answers the lines coincide, and p99 should be the one seen.
+_COLOURS = {"p50": "#0369a1", "p90": "#7c3aed", "p99": "#c2410c"}
 _GREY = "#57606a"
 # Latencies that span more than this factor go on a logarithmic axis.
 _WIDE_SPAN = 20
