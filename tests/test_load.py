@@ -232,7 +232,7 @@ def test_the_documented_locustfile_runs(server, tmp_path):
         "    def rank(self):\n"
         "        self.call('rerank', 'rerank', query='word', documents=['word'])\n"
         "class Paced(SlipwayUser):\n"
-        "    model, method, calls = 'tags', 'classify', [{'texts': ['word']}]\n"
+        "    model, method, calls = 'embed-split', 'embed', [{'texts': ['word']}]\n"
         "    rate, wait_time = 20, locust.constant(600)\n"
     )
     options = ["--headless", "--json", "-u", "6", "-r", "6", "-t", "2", "-s", "60"]
@@ -245,7 +245,7 @@ def test_the_documented_locustfile_runs(server, tmp_path):
     assert 0 < rows["generate (first token)"]["num_requests"] <= rows["generate"]["num_requests"]
     assert rows["classify"]["num_requests"] == rows["classify"]["num_failures"] > 0
     assert rows["rerank"]["num_requests"] > rows["rerank"]["num_failures"] == 0
-    assert rows["tags"]["num_requests"] > 1
+    assert rows["embed-split"]["num_requests"] > 1
     assert done.returncode == 1
 
 
