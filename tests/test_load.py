@@ -9,6 +9,7 @@ import threading
 import time
 import urllib.parse
 import urllib.request
+from collections import Counter
 from contextlib import ExitStack, suppress
 from html.parser import HTMLParser
 
@@ -223,7 +224,8 @@ def test_the_documented_locustfile_runs(server, tmp_path):
         example.replace('"minilm"', '"embed"') + "class Writer(SlipwayUser):\n"
         "    model, method, calls = 'generate', 'stream', [{'prompt': 'word', 'max_tokens': 8}]\n"
         "class Doubter(SlipwayUser):\n"
-        "    model, method, calls = 'classify', 'classify', [{'texts': ['word']}]\n"
+        "    model, method = 'rerank-split', 'rerank'\n"
+        "    calls = [{'query': 'word', 'documents': ['word']}]\n"
         "    def check(self, method, arguments, answer):\n"
         "        raise WrongAnswer('Not so.')\n"
         "import locust\n"
@@ -243,7 +245,7 @@ def test_the_documented_locustfile_runs(server, tmp_path):
     rows = {row["name"]: row for row in json.loads(done.stdout)}
     assert rows["embed"]["num_requests"] > rows["embed"]["num_failures"] == 0
     assert 0 < rows["generate (first token)"]["num_requests"] <= rows["generate"]["num_requests"]
-    assert rows["classify"]["num_requests"] == rows["classify"]["num_failures"] > 0
+    assert rows["rerank-split"]["num_requests"] == rows["rerank-split"]["num_failures"] > 0
     assert rows["rerank"]["num_requests"] > rows["rerank"]["num_failures"] == 0
     assert rows["embed-split"]["num_requests"] > 1
     assert done.returncode == 1
@@ -257,8 +259,12 @@ def test_the_web_ui_drives_a_master_and_two_workers(relay):
             return json.load(response)
         return {}
 
-    def rows():
-        return {row["name"]: row for row in ask("stats/requests")["stats"]}
+    def failures():
+        """By name. A name has a row for each method."""
+        found = Counter()
+        for row in ask("stats/requests")["stats"]:
+            found[row["name"]] += row["num_failures"]
+        return found
 
     relay.before = lambda number, context: number % 5 == 0 and refuse(context)
     web, port = launcher.free_port(), launcher.free_port()
@@ -273,11 +279,10 @@ def test_the_web_ui_drives_a_master_and_two_workers(relay):
         eventually(lambda: ask("stats/requests").get("worker_count") == 2)
         form = {"host": relay.address, "model": "generate", "rate": 4, "samples": "/absent"}
         assert ask("swarm", user_count=2, spawn_rate=2, **form)["success"]
-        eventually(lambda: {"generate (first token)", "generate (overloaded)"} <= rows().keys())
+        eventually(lambda: {"generate (first token)", "generate (overloaded)"} <= failures().keys())
         assert [worker["user_count"] for worker in ask("stats/requests")["workers"]] == [1, 1]
-        found = rows()
-        assert found["generate"]["num_failures"] == 0
-        assert found["Aggregated"]["num_failures"] == found["generate (overloaded)"]["num_failures"]
+        found = failures()
+        assert found["Aggregated"] == found["generate (overloaded)"] > found["generate"] == 0
         processes[0].terminate()
         # A master that ends takes its workers along, unless a thread of theirs is stuck.
         assert [process.wait(60) for process in processes[1:]] == [0, 0]
