@@ -1,11 +1,13 @@
 """Each limit of docs/wire.md, through a stock client on a real server."""
 
+import io
 import json
 import queue
 
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
+from PIL import Image
 from tritonclient.utils import np_to_triton_dtype
 
 MIB = 1 << 20
@@ -15,6 +17,11 @@ A = [b"a"]
 
 def written(value):
     return [json.dumps(value).encode()]
+
+
+def blank_image():
+    Image.new("L", (8, 8)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
 
 
 def refusal(address, model, inputs):
@@ -47,6 +54,8 @@ CASES = [
         {"text_input": A, "sampling_parameters": written({"max_tokens": 10**400})},
         "it must be a whole number",
     ),
+    ("ocr", {"images": [blank_image()] * 65}, "over 64 pages, the limit"),
+    ("ocr", {"images": [bytes(MIB)] * 129}, "135,266,304 bytes; the limit is 134,217,728"),
     ("music", {"lyrics": [b"a" * (MIB + 1)]}, "lyrics has 1,048,577 bytes"),
     ("music", {"tags": A, "options": DEEP}, f"options {TOO_DEEP}"),
     ("music", {"tags": A, "options": [b" " * MIB]}, "over 65,536 bytes"),
