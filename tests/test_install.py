@@ -1,23 +1,36 @@
 """The project as users install it, outside the checkout."""
 
+import json
+import os
 import re
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
+from importlib import metadata
+from urllib.request import urlopen
 
 import pytest
+from packaging.utils import canonicalize_name
 
-from harness import QUICK, ROOT, ready_address, refusal, running, slipway
-from slipway_build import triton_install
+from deployments import Image, compose, listed, manifests, needs, pods, run
+from harness import (
+    QUICK,
+    ROOT,
+    eventually,
+    metric,
+    read_until,
+    ready_address,
+    refusal,
+    running,
+    slipway,
+)
+from slipway_build import launcher, triton_install
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
 LATEST = "python3.15"
-
-
-def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+# NVIDIA's images name theirs in TRT_VERSION.
+TENSORRT = "11.4.0.106"
 
 
 def environment(folder, requirement):
@@ -99,6 +112,109 @@ def test_the_wheel_runs_the_readme_on_published_weights(full, tmp_path):
         example = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
         printed = run(full / "bin" / "python", "-c", example.replace("127.0.0.1:8001", address))
     assert printed.strip() == "A slipway launches ships."
+
+
+def install_image(device, folder, full, clone, **variables):
+    """The image's install commands, on links to `full`'s libraries, which saves gigabytes."""
+    image = Image(device, folder, **variables)
+    venv, packages = image.path("/opt/slipway/venv"), "lib/python3.12/site-packages"
+    own = shutil.ignore_patterns("pip", "pip-*", "slipway*", "triton_slipway*")
+    shutil.copytree(full / packages, venv / packages, copy_function=os.link, ignore=own)
+    (venv / "bin").mkdir()
+    locust = venv / "bin" / "locust"
+    shutil.copy(full / "bin" / "locust", locust)
+    locust.write_text(locust.read_text().replace(str(full), str(venv)))
+    lent = [found.name for found in metadata.distributions(path=[str(venv / packages)])]
+    asked = re.findall(r"Requirement already satisfied: ([\w.-]+)", image.build(clone))
+    # Or the image would work here on a library that it does not install.
+    assert set(map(canonicalize_name, lent)) <= set(map(canonicalize_name, asked))
+    assert "pytriton" not in pip(venv, "freeze")
+    return image
+
+
+@pytest.fixture(scope="module")
+def cpu_image(full, clone, sources, tmp_path_factory):
+    """With the model that Compose's `build` service makes."""
+    folder = tmp_path_factory.mktemp("cpu-image")
+    image = install_image("cpu", folder, full, clone, TORCH_INDEX=folder.as_uri())
+    build = compose("cpu", SLIPWAY_SOURCE="SOURCE")["build"]["command"]
+    command = [
+        sources["embed"] if word == "SOURCE" else word for word in image.command(None, build)
+    ]
+    slipway(*QUICK, command=command, **image.options)
+    yield image
+    shutil.rmtree(folder)
+
+
+@contextmanager
+def serving(image, command, probe):
+    """A healthy server that must then stop in good order. Yields its address."""
+    port, metrics_port = launcher.free_port(), launcher.free_port()
+    address = f"127.0.0.1:{port}"
+    options = {**image.options, "env": {**image.env, "SLIPWAY_ADDRESS": address}}
+    refusal("--timeout", 1, command=probe, **options)
+    ports = ["--port", port, "--metrics-port", metrics_port]
+    with running(*ports, command=command, **options) as server:
+        assert ready_address(server) == address
+        slipway(command=probe, **options)
+        assert "passed" in slipway("verify", "minilm", command=["slipway"], **options).stdout
+        eventually(lambda: metric(metrics_port, "slipway_requests_total", model="minilm"))
+        yield address
+        server.terminate()
+        assert server.wait() == 0
+
+
+@needs("docker-compose")
+def test_the_cpu_image_runs_the_compose_services(cpu_image):
+    service, port = compose("cpu")["locust"], launcher.free_port()
+    command = cpu_image.command(service["entrypoint"], service["command"])
+    web = ["--web-host=127.0.0.1", f"--web-port={port}", "--autostart", "--run-time=120"]
+    with (
+        serving(cpu_image, cpu_image.command(), listed("cpu", "HEALTHCHECK")) as address,
+        running("--host", address, *web, command=command, **cpu_image.options) as locust,
+    ):
+        read_until(locust, "All users spawned")
+        eventually(lambda: locust_totals(port)["num_requests"] >= 10)
+        assert locust_totals(port)["num_failures"] == 0
+
+
+def locust_totals(port):
+    with urlopen(f"http://127.0.0.1:{port}/stats/requests") as page:
+        return json.load(page)["stats"][-1]
+
+
+@needs("docker-compose", "kubectl")
+def test_the_cpu_image_runs_the_kubernetes_pods(cpu_image):
+    # The job is given the recipe of the model that is there, so it has nothing to build.
+    cpu_image.path("/recipes").mkdir()
+    cpu_image.path("/models/minilm.toml").rename(cpu_image.path("/recipes/minilm.toml"))
+    build, serve = (pods(manifests("cpu"))[name]["spec"] for name in ("build", "serve"))
+    for container in build["initContainers"] + build["containers"] + serve["initContainers"]:
+        done = slipway(command=cpu_image.command_of(container), **cpu_image.options, timeout=600)
+        assert container["name"] != "build" or "minilm is up to date" in done.stderr
+    (server,) = serve["containers"]
+    (predictor,) = pods(manifests("kserve"))["serve"]["spec"]["containers"]
+    assert cpu_image.command_of(predictor) == cpu_image.command_of(server)
+    with serving(
+        cpu_image, cpu_image.command_of(server), server["readinessProbe"]["exec"]["command"]
+    ):
+        pass
+
+
+@needs("docker-compose")
+def test_the_gpu_image_has_its_engines_and_serves(cpu_image, full, clone, tmp_path):
+    image = install_image("gpu", tmp_path, full, clone, TRT_VERSION=TENSORRT)
+    engines = """
+import onnxruntime
+from slipway_backend import cuda, engines
+print(engines.version("tensorrt"), *onnxruntime.get_available_providers())
+"""
+    tensorrt, *providers = run("python3", "-c", engines, **image.options).split()
+    assert tensorrt == TENSORRT and "CUDAExecutionProvider" in providers
+    shutil.copytree(cpu_image.path("/models"), image.path("/models"), dirs_exist_ok=True)
+    with serving(image, image.command(), listed("gpu", "HEALTHCHECK")):
+        pass
+    shutil.rmtree(tmp_path)
 
 
 def test_a_git_url_runs_the_main_job(full, clone, sources, tmp_path):
