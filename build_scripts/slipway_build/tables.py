@@ -114,12 +114,17 @@ def _find_header(
             widest = max(widest, filled, key=len)
         if widest:
             above[line.number] = widest
-    # The likeliest header is the first line of the commonest width.
-    widths = Counter(map(len, above.values()))
-    number, names = max(above.items(), key=lambda line: widths[len(line[1])], default=(1, []))
-    missing = next((name for name in columns if not matching(name, names)), columns[0])
-    raise SlipwayError(
-        f"{file} has no header with the column {missing!r}; line {number} has {listed(names)}."
+    raise _no_header(file, above or {1: []}, columns)
+
+
+def _no_header(file: str, lines: dict[int, list[str]], columns: Sequence[str]) -> SlipwayError:
+    """Shows the first line. That may be a title, so also the first of the commonest width."""
+    widths = Counter(len(names) for names in lines.values() if len(names) > 1)
+    likeliest = max(lines, key=lambda number: widths[len(lines[number])])
+    missing = next((name for name in columns if not matching(name, lines[likeliest])), columns[0])
+    found = (f"line {n} has {listed(lines[n])}" for n in sorted({min(lines), likeliest}))
+    return SlipwayError(
+        f"{file} has no header with the column {missing!r}; {'; '.join(found)}."
         + advice(missing, columns)
     )
 
