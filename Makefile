@@ -1,4 +1,4 @@
-# Triton's Python backend runs on no later release.
+# The only Triton that pip can install runs on no later release.
 PYTHON ?= python3.12
 BIN := .venv/bin
 PEERS := benchmarks/.work/peers
@@ -58,7 +58,7 @@ clean:
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] != (3, 12))' 2>/dev/null || { \
-	  echo "Triton needs Python 3.12. Install it, as with 'pyenv install 3.12', or pass PYTHON=PATH."; exit 1; }
+	  echo "The embedded Triton needs Python 3.12. Install it, as with 'pyenv install 3.12', or pass PYTHON=PATH."; exit 1; }
 	$(PYTHON) -m venv --clear --upgrade-deps .venv
 	@echo "Installing PyTorch, Triton and the engines into .venv. This takes a few minutes."
 	$(BIN)/python $(PIP_INSTALL) --editable '.[dev]'

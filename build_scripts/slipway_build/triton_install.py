@@ -105,5 +105,5 @@ def _wheel_root() -> Path:
     except metadata.PackageNotFoundError:
         raise SlipwayError(
             "There is no tritonserver on the PATH, and no embedded one. "
-            "Install Slipway's [serve] extra."
+            "Install Slipway's [serve] extra on Python 3.12, the last that it runs on."
         ) from None

@@ -97,10 +97,10 @@ def needs(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        if extra in ("build", "serve") and sys.version_info >= (3, 13):
+        if extra in ("build", "serve") and sys.version_info >= (3, 15):
             raise SlipwayError(
-                f"This command needs Slipway's [{extra}] extra on Python 3.12, since Triton's "
-                "Python backend runs on no later one. In a clone of Slipway, run: "
+                f"This command needs Slipway's [{extra}] extra on Python 3.12, since Triton and "
+                "ONNX Runtime have no build for this one. In a clone of Slipway, run: "
                 f"python3.12 -m venv .venv && .venv/bin/pip install '.[{extra}]'"
             ) from None
         raise SlipwayError(
