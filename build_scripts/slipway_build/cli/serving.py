@@ -164,6 +164,3 @@ def _rates(now: "Activity") -> list[str]:
         "-" if now.queue_seconds is None else f"{now.queue_seconds * 1000:,.1f} ms",
         *("-" if share is None else f"{share:.0%}" for share in shares),
     ]
-
-
-COMMANDS = (serve, rollback, status, probe)
