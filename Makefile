@@ -14,7 +14,7 @@ demo: setup
 	$(BIN)/python examples/semantic_search.py
 
 test: check
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 15
 
 # On a machine with an NVIDIA card. The two builds of ONNX Runtime cannot be installed together.
 test-gpu: setup

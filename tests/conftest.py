@@ -1,7 +1,10 @@
 import os
+import pickle
 import shutil
+from functools import partial
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 from sentence_transformers.sentence_transformer import modules
 
@@ -36,8 +39,27 @@ def build():
 
 
 @pytest.fixture(scope="session")
-def sources(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sources")
+def shared(tmp_path_factory, worker_id):
+    """A folder that all of this run's workers see."""
+    base = tmp_path_factory.getbasetemp()
+    return base if worker_id == "master" else base.parent
+
+
+def once(record, make):
+    """The first worker to come makes it, and the others wait for its result."""
+    with FileLock(f"{record}.lock"):
+        if not record.exists():
+            record.write_bytes(pickle.dumps(make()))
+        return pickle.loads(record.read_bytes())
+
+
+@pytest.fixture(scope="session")
+def sources(shared):
+    return once(shared / "sources.made", partial(make_sources, shared / "sources"))
+
+
+def make_sources(folder):
+    folder.mkdir(exist_ok=True)
     later = [modules.Dense(checkpoints.WIDTH, 24), modules.Normalize()]
     return {
         "embed": checkpoints.embedder(
@@ -57,31 +79,29 @@ def sources(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def repository(tmp_path_factory, sources, build):
+def repository(shared, worker_id, sources, build):
     """Each task's model under the task's name, and as TASK-split; and `tags` and `nli`.
 
     Not to be changed.
     """
-    root = tmp_path_factory.mktemp("built") / "models"
+    builds = {}
     for name, source in sources.items():
-        options = [source, "--repo", root, *QUICK, *(onnx_graphs.WORDS_SHAPE * (name == "tensor"))]
-        build(
-            *options,
-            "--name",
-            name,
-            "--engine",
-            "openvino"
-            if name in ("embed", "tags", "decide", "generate", "music")
-            else "onnxruntime",
-        )
+        options = [source, *QUICK, *(onnx_graphs.WORDS_SHAPE * (name == "tensor"))]
+        on_openvino = name in ("embed", "tags", "decide", "generate", "music")
+        builds[name] = [*options, "--engine", "openvino" if on_openvino else "onnxruntime"]
         if name in SPLIT_TASKS:
-            build(*options, "--name", f"{name}-split", "--layout", "split")
+            builds[f"{name}-split"] = [*options, "--layout", "split"]
     # As a default build would choose, and without the part that is optional.
     fastest = ["--engine", "openvino", "--precision", engines.get("openvino").precisions(None)[-1]]
     needed = {role: ocr_pages.PARTS[role] for role in ("det", "rec")}
-    build(*ocr_pages.flags(needed), "--repo", root, *fastest)
-    split = ["--name", "ocr-split", "--layout", "split"]
-    build(*ocr_pages.flags(ocr_pages.PARTS), "--repo", root, *split)
+    builds["ocr"] = [*ocr_pages.flags(needed), *fastest]
+    builds["ocr-split"] = [*ocr_pages.flags(ocr_pages.PARTS), "--layout", "split"]
+    root = shared / "built" / "models"
+    # Two workers begin at opposite ends.
+    for name in [*builds][:: -1 if worker_id == "gw1" else 1]:
+        once(
+            shared / f"{name}.built", partial(build, *builds[name], "--repo", root, "--name", name)
+        )
     return root
 
 
