@@ -5,7 +5,7 @@ PEERS := benchmarks/.work/peers
 GENERATORS := benchmarks/.work/generators
 PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test check test-gpu bench bench-tensor bench-decide bench-ocr bench-generate bench-music bench-faults soak clean
+.PHONY: setup demo test check test-gpu bench bench-tensor bench-decide bench-ocr bench-generate bench-music bench-gpu bench-faults soak clean
 
 setup: .venv/installed
 
@@ -52,6 +52,9 @@ bench-faults: setup
 
 soak: setup
 	$(BIN)/python benchmarks/soak.py $(or $(REPO),model_repository) $(ARGS)
+
+bench-gpu: setup
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 clean:
 	rm -rf .venv benchmarks/.work

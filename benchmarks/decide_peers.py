@@ -24,9 +24,9 @@ CALLERS = 16
 
 
 @cache
-def _package(source: str, precision: str):
-    model = gliner2.AutoExtractor.from_pretrained(source).eval()
-    return model.to(torch.bfloat16) if precision == "bf16" else model
+def _package(source: str, precision: str, device: str = "cpu"):
+    dtype = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[precision]
+    return gliner2.AutoExtractor.from_pretrained(source).eval().to(device, dtype)
 
 
 def _every_label(tasks: dict) -> gliner2.Schema:
@@ -39,8 +39,8 @@ def _every_label(tasks: dict) -> gliner2.Schema:
 
 
 class Package:
-    def __init__(self, source: str, precision: str) -> None:
-        self._model = _package(source, precision)
+    def __init__(self, source: str, precision: str, device: str = "cpu") -> None:
+        self._model = _package(source, precision, device)
 
     def __call__(self, requests: list) -> list:
         texts, schemas = [text for text, _ in requests], [_every_label(t) for _, t in requests]

@@ -27,7 +27,8 @@ class _Weights(dict):
         if index.exists():
             files = set(json.loads(index.read_text())["weight_map"].values())
         for file in files:
-            self.update({name: value.to(dtype) for name, value in load_file(folder / file).items()})
+            loaded = load_file(folder / file, str(torch.get_default_device()))
+            self.update({name: value.to(dtype) for name, value in loaded.items()})
 
     def linear(self, name, x):
         return F.linear(x, self[f"{name}.weight"], self.get(f"{name}.bias"))
@@ -65,7 +66,7 @@ class _Llama:
         # torchtune 0.4 caches keys and values once per query head.
         shape = (self.layers, 2, rows, self.heads, len(self.causal), self.head_width)
         if not len(self.caches) or self.caches.shape != shape:
-            self.caches = torch.empty(shape, dtype=dtype)
+            self.caches = self.turns.new_empty(shape, dtype=dtype)
         self.caches.zero_()
 
     def __call__(self, x, positions):
@@ -91,10 +92,13 @@ class _Llama:
         return (_rms(x, 1e-5) * weights[f"{self.part}.norm.scale"]).float()[:, -1]
 
 
+def _guided(logits, guidance):
+    return logits[1] + (logits[0] - logits[1]) * guidance if guidance > 1 else logits[0]
+
+
 def _sample(logits, top_k, temperature, guidance):
     """[rows, codes] to one code, shared by the rows: [rows, 1]."""
-    scores = logits[1] + (logits[0] - logits[1]) * guidance if guidance > 1 else logits[0]
-    scores = scores / temperature
+    scores = _guided(logits, guidance) / temperature
     scores = scores.masked_fill(scores < scores.topk(top_k).values[-1], -math.inf)
     chances = scores.log_softmax(0).softmax(0)
     return (chances / torch.empty_like(chances).exponential_()).argmax().repeat(len(logits), 1)
@@ -112,26 +116,46 @@ class Generator:
 
     @torch.no_grad()
     def frames(
-        self, lyrics: str, tags: str, count: int, top_k=50, temperature=1.0, guidance=1.5
+        self,
+        lyrics: str,
+        tags: str,
+        count: int,
+        top_k=50,
+        temperature=1.0,
+        guidance=1.5,
+        sample=_sample,
     ) -> Iterator[torch.Tensor]:
         """Up to `count` frames of 8 codes. The first also costs the prompt and a cleared cache."""
         head = self._encode(
             f"<tag>{tags.lower().removeprefix('<tag>').removesuffix('</tag>')}</tag>"
         )
         rows = 1 if guidance == 1 else 2
-        text = torch.tensor([*head, 0, *self._encode(lyrics.lower())]).repeat(rows, 1)
-        codes = torch.zeros(*text.shape, len(self._offsets), dtype=torch.long)
-        positions, slot = torch.arange(text.shape[1]).repeat(rows, 1), len(head)
+        text = self._offsets.new_tensor([*head, 0, *self._encode(lyrics.lower())]).repeat(rows, 1)
+        codes = text.new_zeros(*text.shape, len(self._offsets))
+        positions, slot = torch.arange(text.shape[1], device=text.device).repeat(rows, 1), len(head)
         self._backbone.reset(rows, self._dtype)
         for index in range(count):
-            with torch.autocast("cpu", self._dtype, enabled=self._dtype != torch.float32):
+            with torch.autocast(
+                text.device.type, self._dtype, enabled=self._dtype != torch.float32
+            ):
                 state = self._backbone(self._embed(text, codes, slot, guidance > 1), positions)
-                codes = self._frame(state, top_k, temperature, guidance)[:, None]
+                codes = self._frame(state, sample, top_k, temperature, guidance)[:, None]
             if index and (codes >= self._special["audio_eos_id"]).any():
                 return
             yield codes[0, 0]
-            text = torch.full((rows, 1), self._special["empty_id"])
+            text = text.new_full((rows, 1), self._special["empty_id"])
             positions, slot = positions[:, -1:] + 1, None
+
+    def logits(self, lyrics: str, tags: str, codes: torch.Tensor) -> torch.Tensor:
+        """The guided logits before each of `codes`, which are [frames, books]."""
+        found, given = [], iter(codes.flatten())
+
+        def forced(logits, top_k, temperature, guidance):
+            found.append(_guided(logits.float(), guidance))
+            return next(given).repeat(len(logits), 1)
+
+        list(self.frames(lyrics, tags, len(codes), sample=forced))
+        return torch.stack(found).unflatten(0, codes.shape)
 
     def _encode(self, text: str) -> list[int]:
         ids = self._tokenizer.encode(text).ids
@@ -148,18 +172,18 @@ class Generator:
         if guided:
             words[1] = weights["unconditional_text_embedding.weight"]
         sounds = F.embedding(codes + self._offsets, weights["audio_embeddings.weight"])
-        used = torch.tensor([not prompt] * len(self._offsets) + [prompt])
+        used = words.new_tensor([not prompt] * len(self._offsets) + [prompt])
         return (torch.cat([sounds, words[:, :, None]], 2) * used[:, None]).sum(2)
 
-    def _frame(self, state, *sampling):
+    def _frame(self, state, sample, *sampling):
         weights, table = self._weights, self._weights["audio_embeddings.weight"]
-        codes = [_sample(weights.linear("codebook0_head", state), *sampling)]
+        codes = [sample(weights.linear("codebook0_head", state), *sampling)]
         self._depth.reset(len(state), self._dtype)
         x = torch.cat([state[:, None], F.embedding(codes[0], table)], 1).to(self._dtype)
-        positions = torch.arange(2).repeat(len(state), 1)
+        positions = torch.arange(2, device=x.device).repeat(len(state), 1)
         for head, offset in zip(weights["audio_head"], self._offsets[1:], strict=True):
             state = self._depth(weights.linear("projection", x), positions)
-            codes.append(_sample(state @ head, *sampling))
+            codes.append(sample(state @ head, *sampling))
             x, positions = F.embedding(codes[-1] + offset, table), positions[:, -1:] + 1
         return torch.cat(codes, 1)
 
@@ -182,7 +206,7 @@ class Codec:
         for index in range(windows):
             noise = np.random.RandomState(seed + index).standard_normal((1, 2 * _WINDOW, 256))
             condition = self._condition(codes[:, (index * _HOP + torch.arange(_WINDOW)) % frames])
-            noise = torch.from_numpy(noise).float()
+            noise = torch.tensor(noise, dtype=torch.float32)
             latents.append(self._solve(noise, context, condition, steps, guidance))
             context = latents[-1][:, -2 * _OVERLAP :]
         pieces = (self.waveform(each[0].T.unflatten(0, (2, -1)))[:, 0] for each in latents)
@@ -191,7 +215,7 @@ class Codec:
         for piece in pieces:
             audio[:, -shared:] = audio[:, -shared:] * (1 - fade) + piece[:, :shared] * fade
             audio = torch.cat([audio, piece[:, shared:]], 1)
-        return audio[:, : frames * _FRAME_SAMPLES].numpy(), torch.cat(latents).numpy()
+        return audio[:, : frames * _FRAME_SAMPLES].cpu().numpy(), torch.cat(latents).cpu().numpy()
 
     def _condition(self, codes):
         weights, root = self._weights, "flow_matching.vq_embed"

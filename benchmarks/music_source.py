@@ -8,6 +8,7 @@ import json
 import math
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -264,7 +265,9 @@ def _save(folder: Path, config: dict, plan: dict[str, _Normal]) -> None:
     index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": {}}
     for number, names in enumerate(shards, 1):
         file = folder / f"model-{number:05}-of-{len(shards):05}.safetensors"
-        save_file({name: _draw(name, plan[name], dtype) for name in names}, file, {"format": "pt"})
+        with ThreadPoolExecutor() as pool:
+            drawn = pool.map(lambda name: _draw(name, plan[name], dtype), names)
+        save_file(dict(zip(names, drawn, strict=True)), file, {"format": "pt"})
         index["weight_map"] |= dict.fromkeys(names, file.name)
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True))

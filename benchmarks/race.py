@@ -107,7 +107,11 @@ def fastest(settings: Mapping[str, Contestant], course: Course) -> str:
 
 
 def race(
-    contestants: Mapping[str, Contestant], course: Course, rounds: int, warm: int = _WARM_ROUNDS
+    contestants: Mapping[str, Contestant],
+    course: Course,
+    rounds: int,
+    warm: int = _WARM_ROUNDS,
+    pause: float = _PAUSE_SECONDS,
 ) -> str:
     """A Markdown table of speeds, of the first one's ratio to each, and of the worst error seen."""
     rates = {name: [] for name in contestants}
@@ -116,7 +120,7 @@ def race(
         note(f"  round {seed + 1} of {warm + rounds}")
         items = course.draw(1000 + seed)
         for name in list(contestants)[:: -1 if seed % 2 else 1]:
-            time.sleep(_PAUSE_SECONDS)
+            time.sleep(pause)
             answers, seconds = contestants[name](items)
             errors[name] = np.max([errors[name], *course.errors(items, answers)])
             if seed >= warm:

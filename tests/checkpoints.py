@@ -1,10 +1,13 @@
 """Tiny random checkpoints, saved by the makers' libraries."""
 
+import json
 import string
 
 import gliner2
+import numpy as np
 import torch
 import transformers
+from PIL import Image
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from tokenizers import pre_tokenizers
@@ -126,3 +129,27 @@ def extractor(folder, architecture="span", model_type="deberta-v2", **settings):
                 parameter.mul_(2.5)
     model.save_pretrained(folder)
     return folder
+
+
+def image_classifier(folder):
+    """Writes `vit`, and samples for it in `private-photos`."""
+    torch.manual_seed(0)
+    config = transformers.ViTConfig(
+        hidden_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        intermediate_size=64,
+        image_size=32,
+        patch_size=8,
+        num_labels=40,
+        initializer_range=0.1,
+    )
+    model = transformers.ViTForImageClassification(config).eval()
+    model.save_pretrained(folder / "vit")
+    settings = {"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}
+    (folder / "vit" / "preprocessor_config.json").write_text(json.dumps(settings))
+    (folder / "private-photos").mkdir()
+    for seed in range(24):
+        pixels = np.random.default_rng(seed).integers(256, size=(6, 8, 3), dtype=np.uint8)
+        Image.fromarray(pixels).resize((80, 60)).save(folder / "private-photos" / f"{seed}.png")
+    return model

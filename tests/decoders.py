@@ -178,12 +178,12 @@ def continuation(model, ids, count):
     return written
 
 
-def runner(folder, engine, precision, threads=None, blocks=8):
+def runner(folder, engine, precision, threads=None, blocks=8, gpu=None):
     blueprint = delegates.read(config_of(folder))
     file = folder / f"{engine}.{precision}.safetensors"
     storage.write(file, weights.convert([folder / "model.safetensors"], blueprint), precision)
     threads = threads or Threads.fit(streams=1)
-    compiler = engines.get(engine).Compiler(Weights(file), precision, threads, None)
+    compiler = engines.get(engine).Compiler(Weights(file), precision, threads, gpu)
     loaded = compiler.decoder(blueprint.architecture)
     loaded.compiler = compiler
     loaded.reserve(blocks)

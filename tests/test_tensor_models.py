@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-import transformers
-from PIL import Image
 
+import checkpoints
 import paddle_models
 from harness import QUICK, refusal, slipway, snapshot
 from onnx_graphs import answers, assert_same, normal, write
@@ -85,26 +84,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def classifier(folder):
-    torch.manual_seed(0)
-    config = transformers.ViTConfig(
-        hidden_size=32,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        intermediate_size=64,
-        image_size=32,
-        patch_size=8,
-        num_labels=40,
-        initializer_range=0.1,
-    )
-    model = transformers.ViTForImageClassification(config).eval()
-    model.save_pretrained(folder / "vit")
-    settings = {"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}
-    (folder / "vit" / "preprocessor_config.json").write_text(json.dumps(settings))
-    (folder / "private-photos").mkdir()
-    for seed in range(24):
-        pixels = np.random.default_rng(seed).integers(256, size=(6, 8, 3), dtype=np.uint8)
-        Image.fromarray(pixels).resize((80, 60)).save(folder / "private-photos" / f"{seed}.png")
-    return model
+    return checkpoints.image_classifier(folder)
 
 
 @pytest.fixture(scope="module")

@@ -38,7 +38,7 @@ class Threads:
         """Unless `streams` is given, each has at least `narrowest` threads, or all there are."""
         cores = cores or joblib.cpu_count()  # honours both affinity and the cgroup quota
         if on_gpu:
-            return cls(cores, min(streams or _GPU_STREAMS, cores), 1)
+            return cls(cores, min(streams or min(_GPU_STREAMS, cores // narrowest) or 1, cores), 1)
         if streams is None:
             streams = max(1, cores // max(narrowest, -(-cores // _MAX_STREAMS)))
         streams = min(streams, cores)

@@ -127,6 +127,10 @@ def _graph_kinds(found: Source, task: str, recipe: Recipe) -> set[str]:
     kinds = {"onnx"}
     if isinstance(found.graph_files, PaddleModel):
         kinds.add("paddle")
+    # On a CPU the other engines are faster, and their servers need no PyTorch.
+    is_pytorch = task != "ocr" and not found.graph_files
+    if is_pytorch and (recipe.engine or recipe.gpu is not None):
+        kinds.add("traced")
     # Windows hold fewer labels than the other graphs, so they are not tried unasked.
     if recipe.engine and task == "decide" and detect.is_gliner2(found):
         kinds.add("windows")
@@ -160,7 +164,21 @@ def _why_build(repository: Repository, plan: Plan) -> str | None:
     return None
 
 
+def unserved(repository: Repository, name: str, recipe: Recipe, work: Path) -> Path:
+    """The winner's folder, under `work`. It has passed the gate, but not yet through Triton."""
+    built, manifest, *_ = _choose(_plan(repository, name, recipe), work)
+    manifest.write(built)
+    return built
+
+
 def _make(plan: Plan, work: Path) -> Path:
+    built, manifest, evidence, limit = _choose(plan, work)
+    with step("Checking the winner through Triton"):
+        _check_served(plan.name, built, manifest, evidence, limit)
+    return built
+
+
+def _choose(plan: Plan, work: Path) -> tuple[Path, Manifest, Evidence, float]:
     from slipway_build.lowering import Lowering  # loads ONNX's tools, which take a second
 
     recipe = plan.recipe.model_copy(update={"samples": plan.samples and str(plan.samples)})
@@ -205,9 +223,7 @@ def _make(plan: Plan, work: Path) -> Path:
         cache_key=plan.key,
         files=_digests(built, [*filter(Path.is_file, built.rglob("*"))]),
     )
-    with step("Checking the winner through Triton"):
-        _check_served(plan.name, built, manifest, evidence, limit)
-    return built
+    return built, manifest, evidence, limit
 
 
 class _Entry(NamedTuple):

@@ -10,7 +10,7 @@ from slipway_build.tasks import Choice
 _SOURCES = {
     "paddle": "Paddle inference models",
     "windows": "GLiNER2 checkpoints",
-    "decoder": "language models",
+    "traced": "PyTorch checkpoints",
 }
 
 

@@ -51,7 +51,7 @@ class Lowering:
             precision=choice.precision,
             graphs=graphs,
             f32_graphs=variant.f32_graphs if is_fused_on_cpu else {},
-            settings=self.settings,
+            settings=self.settings | variant.settings,
             streams=self.recipe.streams,
             narrowest_stream=variant.narrowest_stream,
             has_wide_copy=variant.gains_from_width and is_fused_on_cpu and is_small,

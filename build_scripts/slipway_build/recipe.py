@@ -72,7 +72,9 @@ class Recipe(Record):
 
     @property
     def is_split(self) -> bool:
-        return self.layout == "split" if self.layout else self.target == "gpu"
+        if self.layout:
+            return self.layout == "split"
+        return self.target == "gpu" and self.engine != "torch"
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> "Recipe":

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from slipway import schema
 from slipway.errors import InvalidRequest
@@ -15,6 +16,8 @@ from slipway_backend.text.tokenizing import Item, Tokenizer, first_index, too_lo
 
 # A marker's id, or a piece of text that is tokenised by itself.
 Part = int | str
+# Words and labels recur, and on a GPU they take longer to tokenise than to compute.
+_KEPT_PIECES, _LONGEST_KEPT = 1 << 14, 32
 
 
 class Markers(Record):
@@ -33,6 +36,7 @@ class PromptReader:
     def __init__(self, tokenizer: Tokenizer, markers: Markers, max_labels: int | None) -> None:
         self._tokenizer, self._markers, self._max_labels = tokenizer, markers, max_labels
         self._words = WordSplitter()
+        self._kept_ids = lru_cache(_KEPT_PIECES)(tokenizer.plain_ids)
 
     def items(
         self, request: Request, texts: Sequence[str], questions: Sequence[Question]
@@ -53,7 +57,7 @@ class PromptReader:
         items = []
         for index, text in enumerate(texts, first_index(request)):
             sentence = text if text.endswith((".", "!", "?")) else f"{text}."
-            ids = prefix + self._tokenizer.plain_ids(list(self._words(sentence)))
+            ids = prefix + [own for word in self._words(sentence) for own in self._ids(word)]
             if len(ids) > limit and not request.options.get("truncate"):
                 beside = f" with the {len(prefix):,} of the tasks"
                 raise too_long(f"texts[{index}]", len(ids), beside, limit)
@@ -65,6 +69,9 @@ class PromptReader:
         """Of one task's answers [texts, labels]; and whether they share one softmax."""
         return answers, question.activation == "softmax"
 
+    def _ids(self, piece: str) -> list[int]:
+        return (self._kept_ids if len(piece) <= _LONGEST_KEPT else self._tokenizer.plain_ids)(piece)
+
     def _prefix(self, questions: Sequence[Question]) -> tuple[list[int], tuple[int, ...]]:
         """Markers are placed by id and never parsed, so no text can add or move one."""
         ids: list[int] = []
@@ -73,7 +80,7 @@ class PromptReader:
             for part in self._parts(question):
                 if part == self._markers.label:
                     places.append(len(ids))
-                ids += self._tokenizer.plain_ids([part]) if isinstance(part, str) else [part]
+                ids += self._ids(part) if isinstance(part, str) else [part]
             ids.append(self._markers.between_tasks)
         ids[-1] = self._markers.before_text
         return ids, tuple(places)

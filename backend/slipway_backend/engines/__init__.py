@@ -42,7 +42,7 @@ ENGINES = {
         ("gpu",),
         native=("tensorrt_plan", "model.plan"),
     ),
-    "torch": Facts(("torch",), ("cpu", "gpu"), reads=("decoder",)),
+    "torch": Facts(("torch",), ("cpu", "gpu"), reads=("traced", "decoder")),
 }
 
 

@@ -10,6 +10,8 @@ from slipway.wire import Floats
 
 # Sorting a whole vocabulary takes as long as a small model's step, so top-p tries so many first.
 _SHORTLIST = 512
+# The k-th best of every so many logits is a floor for the best k of all, and few lie above it.
+_STRIDE = 16
 
 
 class Sampler:
@@ -36,13 +38,21 @@ class Sampler:
         if not np.isfinite(logits[token]):
             raise FloatingPointError("The model's logits are not finite.")
         if self._temperature > 1e-6 and self._top_k != 1:
-            token = self._draw(np.exp((logits - logits[token]) / np.float32(self._temperature)))
+            few, best = self._contenders(logits), logits[token]
+            own = logits if few is None else logits[few]
+            token = self._draw(np.exp((own - best) / np.float32(self._temperature)))
+            token = token if few is None else int(few[token])
         self._seen.add(token)
         return token
 
+    def _contenders(self, logits: Floats) -> NDArray[Any] | None:
+        if not 0 < self._top_k < len(some := logits[::_STRIDE]):
+            return None
+        return np.flatnonzero(logits >= np.partition(some, -self._top_k)[-self._top_k])
+
     def _draw(self, weights: Floats) -> int:
         tokens = None
-        if 0 < self._top_k < len(weights):
+        if 0 < self._top_k <= len(weights):
             last = np.partition(weights, -self._top_k)[-self._top_k]
             tokens = _best(weights, np.count_nonzero(weights >= last))  # ties are kept
         if self._top_p < 1:

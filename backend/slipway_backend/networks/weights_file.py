@@ -1,7 +1,7 @@
 """A built network's weights are one safetensors file, with any description in its metadata.
 
 A matrix is f32, f16 or bf16 [out, in]; or int8 [out, groups, in / groups], with f32 `NAME.scales`
-of [out, groups, 1]. All else is f32.
+of [out, groups, 1]. All else is f32, or a traced graph's indices and masks.
 """
 
 import json
@@ -27,6 +27,9 @@ _TYPES: dict[str, tuple[Any, Precision]] = {
     "BF16": (BF16_BITS, "bf16"),
     "F16": (np.float16, "f16"),
     "F32": (np.float32, "f32"),
+    "I32": (np.int32, "f32"),
+    "I64": (np.int64, "f32"),
+    "BOOL": (np.bool_, "f32"),
 }
 
 Arrays = dict[str, NDArray[Any]]

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ _DOUBLING_WIDTH = 900
 # Pooling takes memory for each text times each token. A power of four, as counts are padded to.
 MAX_TEXTS = 256
 MIN_SLOTS = 4
+_MIN_BUCKETED_SLOTS = 32
 
 
 class Layout(Record):
@@ -36,6 +38,8 @@ class Layout(Record):
     run_cost: int = 64
     # Rows are tried at the lead's width and up to this one, where more texts can fill the gaps.
     widest_tried: int = 128
+    # Whether tiles are padded to a few shapes, for an engine that records a graph for each.
+    bucketed: bool = False
 
 
 def choose_rows(lengths: Sequence[int], lead: int, budget: int, layout: Layout) -> list[list[int]]:
@@ -90,7 +94,9 @@ def _is_usual_shape(rows: int, width: int, layout: Layout) -> bool:
 
 def padded_width(tokens: int, layout: Layout) -> int:
     """Few widths, since engines compile and keep kernels for each shape that they meet."""
-    step = max(layout.width_step, 1 << max(0, (tokens - 1).bit_length() - 4))
+    # The step is this many halvings of the next power of two. Texts that share rows fill any width.
+    bits = (0 if layout.packed else 2) if layout.bucketed else 4
+    step = max(layout.width_step, 1 << max(0, (tokens - 1).bit_length() - bits))
     return min(-(-tokens // step) * step, layout.max_width)
 
 
@@ -106,35 +112,55 @@ def tile_tensors(rows: Sequence[Sequence[Item]], layout: Layout) -> dict[str, ND
     pooled token and end, as offsets into the flattened tile. `markers` is [rows, slots]: the
     offsets of each row's marked tokens, then of its first token for padding.
     """
-    width = padded_width(max(sum(len(item.token_ids) for item in row) for row in rows), layout)
+    items = [item for row in rows for item in row]
+    lengths, counts = np.array([len(i.token_ids) for i in items]), np.array([*map(len, rows)])
+    # By text: its row, the row's first text, and how many tokens of texts come before it.
+    owners, before = np.arange(len(rows)).repeat(counts), lengths.cumsum() - lengths
+    firsts = (counts.cumsum() - counts)[owners]
+    width = padded_width(int((before - before[firsts] + lengths).max()), layout)
+    starts = owners * width + before - before[firsts]
+
+    ids = np.array([*chain.from_iterable(item.token_ids for item in items)], np.int32)
+    positions = np.arange(len(ids)) - before.repeat(lengths)
+    places = starts.repeat(lengths) + positions
+    if layout.positions_follow_pad:
+        counted = np.pad((is_counted := ids != layout.pad_id).cumsum(), (1, 0))
+        positions = (counted[1:] - counted[before].repeat(lengths)) * is_counted + layout.pad_id
     tokens = np.zeros((4, len(rows) * width), np.int32)
-    token_ids, token_types, positions, segments = tokens
-    token_ids[:] = layout.pad_id
-    spans = []
-    slots = padded_slots(max(sum(len(item.markers) for item in row) for row in rows))
-    markers = []
-    for row_index, row in enumerate(rows):
-        start = row_index * width
-        marked = []
-        for segment, item in enumerate(row, 1):
-            end = start + len(item.token_ids)
-            token_ids[start:end] = item.token_ids
-            token_types[start:end] = item.token_types
-            segments[start:end] = segment
-            if layout.positions_follow_pad:
-                counted = token_ids[start:end] != layout.pad_id
-                positions[start:end] = counted.cumsum() * counted + layout.pad_id
-            else:
-                positions[start:end] = np.arange(end - start)
-            spans.append((start, start + item.unpooled_tokens, end))
-            marked += [start + marker for marker in item.markers]
-            start = end
-        markers.append(marked + [row_index * width] * (slots - len(marked)))
-    # The number of texts is part of the shape too, so it is padded to a power of four.
-    spans += spans[:1] * (4 ** math.ceil(math.log(len(spans), 4)) - len(spans))
-    names = ("token_ids", "token_types", "positions", "segments")
-    tensors = dict(zip(names, tokens.reshape(4, len(rows), width), strict=True))
-    return {**tensors, "spans": np.array(spans, np.int32), "markers": np.array(markers, np.int32)}
+    tokens[0] = layout.pad_id
+    tokens[0, places], tokens[2, places] = ids, positions
+    if any(any(item.token_types) for item in items):
+        tokens[1, places] = [*chain.from_iterable(item.token_types for item in items)]
+    tokens[3, places] = (np.arange(len(items)) - firsts + 1).repeat(lengths)
+
+    marked: list[list[int]] = [[] for _ in rows]
+    for item, owner, start in zip(items, owners.tolist(), starts.tolist(), strict=True):
+        if item.markers:
+            marked[owner] += [start + marker for marker in item.markers]
+    height, texts, slots = _padded_counts(
+        len(rows), width, len(items), max(map(len, marked)), layout
+    )
+    markers = [own + [row * width] * (slots - len(own)) for row, own in enumerate(marked)]
+    spans = np.stack([starts, starts + [i.unpooled_tokens for i in items], starts + lengths], 1)
+    # Padding repeats the last row and text. An empty row could give NaN, which pooling spreads.
+    tile = tokens.reshape(4, len(rows), width).take(np.arange(height), 1, mode="clip")
+    return {
+        **dict(zip(("token_ids", "token_types", "positions", "segments"), tile, strict=True)),
+        "spans": spans.astype(np.int32).take(np.arange(texts), 0, mode="clip"),
+        "markers": np.array(markers, np.int32).take(np.arange(height), 0, mode="clip"),
+    }
+
+
+def _padded_counts(
+    rows: int, width: int, texts: int, markers: int, layout: Layout
+) -> tuple[int, int, int]:
+    """Of rows, texts and slots, which are all part of a tile's shape."""
+    if not layout.bucketed:
+        return rows, 4 ** math.ceil(math.log(texts, 4)), padded_slots(markers)
+    step = 1 << max(0, (rows - 1).bit_length() - 2)  # 1, 2, 3, 4, 6, 8, 12...
+    rows = -(-rows // step) * step
+    most_texts = min(MAX_TEXTS, rows * width) if layout.packed else rows
+    return rows, most_texts, padded_slots(markers and max(markers, _MIN_BUCKETED_SLOTS))
 
 
 def item_answers(rows: Sequence[Sequence[Item]], output: Floats) -> Iterator[Floats]:
@@ -142,5 +168,5 @@ def item_answers(rows: Sequence[Sequence[Item]], output: Floats) -> Iterator[Flo
     if not rows[0][0].markers:
         yield from output[: sum(map(len, rows))]
         return
-    for row, slots in zip(rows, output, strict=True):
+    for row, slots in zip(rows, output[: len(rows)], strict=True):
         yield from np.split(slots, np.cumsum([len(item.markers) for item in row]))[:-1]

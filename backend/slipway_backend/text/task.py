@@ -1,5 +1,6 @@
 """The shape of every text-encoder task: tokenise, queue, and name the graph's rows."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
@@ -44,6 +45,8 @@ class TextTask[S: EncoderSettings](ABC):
 
     def __init__(self, resources: Resources, settings: S) -> None:
         self.settings = settings
+        if resources.on_gpu:  # the cores are idle, and one alone could not keep the card fed
+            os.environ["TOKENIZERS_PARALLELISM"] = "true"
         self.tokenizer = Tokenizer(
             (resources.folder / TOKENIZER_FILE).read_bytes(), settings.tokenizer
         )

@@ -98,13 +98,13 @@ class Tokenizer:
             items += [self._item(pairs[place], framing) for place in range(len(seconds))]
         return items
 
-    def plain_ids(self, pieces: list[str]) -> list[int]:
-        """Of each piece by itself, with no special token added, nor read where one is spelled."""
+    def plain_ids(self, piece: str) -> list[int]:
+        """With no special token added, nor read where one is spelled."""
         self._set_truncation(False)
         self._tokenizer.encode_special_tokens = True
         try:
             encode = self._tokenizer.encode_batch_fast
-            return list(encode([pieces], is_pretokenized=True, add_special_tokens=False)[0].ids)
+            return list(encode([[piece]], is_pretokenized=True, add_special_tokens=False)[0].ids)
         finally:
             self._tokenizer.encode_special_tokens = False
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from slipway_build.graphs.encoder import Family, Layer, PackedEncoder, products
+from slipway_build.graphs.encoder import Family, Layer, PackedEncoder
 
 FAMILY = Family(projections=tuple(f"attention.self.{p}_proj" for p in ("query", "key", "value")))
 
@@ -45,15 +45,18 @@ class DebertaLayer(Layer):
     def __init__(self, source: Any, heads: int, distances: Tensor) -> None:
         super().__init__(source, FAMILY, heads)
         keys, queries = (self.by_head(p(distances[None]))[0] for p in (self.key, self.query))
-        self.scale = (3 * keys.shape[-1]) ** -0.5
+        scale = self.scale(keys.shape[-1])
         # What all distances share adds the same to each of a query's scores, which the softmax
         # ignores. Without it the scores are smaller, and lose less in half precision.
         keys = keys - keys.mean(1, keepdim=True)
         # Each is [heads, entries, head size].
-        self.distance_keys = nn.Buffer((keys * self.scale).contiguous())
-        self.distance_queries = nn.Buffer((queries * self.scale).contiguous())
+        self.distance_keys = nn.Buffer((keys * scale).contiguous())
+        self.distance_queries = nn.Buffer((queries * scale).contiguous())
 
-    def scores(self, query: Tensor, key: Tensor, view: EveryPair | FewPairs) -> Tensor:
+    def scale(self, head_size: int) -> float:
+        return super().scale(3 * head_size)
+
+    def biases(self, query: Tensor, key: Tensor, view: EveryPair | FewPairs) -> tuple[Tensor, ...]:
         if isinstance(view, EveryPair):
             of_query = _skew(query @ self.distance_keys.index_select(1, view.falling).mT)
             of_key = _skew(key @ self.distance_queries.index_select(1, view.rising).mT).mT
@@ -61,7 +64,7 @@ class DebertaLayer(Layer):
             entries = view.entries.expand(-1, self.heads, -1, -1)
             of_query = (query @ self.distance_keys.mT).gather(3, entries)
             of_key = (self.distance_queries @ key.mT).gather(2, entries)
-        return products(query, key, self.scale) + of_query + of_key + view.mask
+        return of_query, of_key, view.mask
 
 
 def _skew(scores: Tensor) -> Tensor:

@@ -37,6 +37,9 @@ class Family:
 
 
 class Layer(nn.Module):
+    # Whether attention is one operator. ONNX engines find it better in its plain products.
+    is_fused = False
+
     def __init__(self, source: Any, family: Family, heads: int) -> None:
         super().__init__()
         self.query, self.key, self.value = map(source.get_submodule, family.projections)
@@ -53,8 +56,8 @@ class Layer(nn.Module):
         key, value = self.by_head(self.key(hidden)), self.by_head(self.value(hidden))
         if keep is not None and keep.ndim == 2:
             hidden = take(hidden, keep)
-        weights = self.scores(self.by_head(self.query(hidden)), key, view).softmax(-1)
-        attended = (weights @ value).transpose(1, 2).flatten(2)
+        attended = self.attend(self.by_head(self.query(hidden)), key, value, view)
+        attended = attended.transpose(1, 2).flatten(2)
         if keep is not None and keep.ndim == 1:
             attended, hidden = take(attended, keep), take(hidden, keep)
         hidden = self.attention_norm(self.attention_out(attended) + hidden)
@@ -65,15 +68,29 @@ class Layer(nn.Module):
         """[rows, heads, tokens, head size]"""
         return torch.unflatten(states, -1, (self.heads, -1)).transpose(1, 2)
 
-    def scores(self, query: Tensor, key: Tensor, view: Any) -> Tensor:
-        scores: Tensor = products(query, key, key.shape[-1] ** -0.5) + view
-        return scores
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, view: Any) -> Tensor:
+        first, *rest = self.biases(query, key, view)
+        scale = self.scale(key.shape[-1])
+        if self.is_fused:
+            bias = sum(rest, first)
+            return nn.functional.scaled_dot_product_attention(query, key, value, bias, scale=scale)
+        # Scaling the key also keeps its two transposes apart. Merged, they become an element-wise
+        # copy that OpenVINO cannot fuse into its attention kernel.
+        return sum(rest, query @ (key * scale).mT + first).softmax(-1) @ value
+
+    def scale(self, head_size: int) -> float:
+        return float(head_size**-0.5)
+
+    def biases(self, query: Tensor, key: Tensor, view: Any) -> tuple[Tensor, ...]:
+        """What is added to the scaled products of queries and keys."""
+        return (view,)
 
 
-def products(query: Tensor, key: Tensor, scale: float) -> Tensor:
-    # Scaling the key also keeps its two transposes apart. Merged, they become an element-wise
-    # copy that OpenVINO cannot fuse into its attention kernel.
-    return query @ (key * scale).mT
+def with_fused_attention(module: nn.Module) -> nn.Module:
+    for layer in module.modules():
+        if isinstance(layer, Layer):
+            layer.is_fused = True
+    return module
 
 
 class PackedEncoder(nn.Module):

@@ -21,9 +21,6 @@ def export(
     module: torch.nn.Module, example: Any, axes: Mapping[str, Mapping[int, str]], output: str
 ) -> ir.Model:
     """`module` takes one named tuple, like `example`; `axes` names its tensors' dynamic axes."""
-    dynamic = type(example)(
-        *(dict.fromkeys(axes[name], torch.export.Dim.DYNAMIC) for name in example._fields)
-    )
     for talkative in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(talkative).setLevel(logging.ERROR)
     try:
@@ -33,15 +30,14 @@ def export(
             program = torch.onnx.export(
                 module.eval(),
                 (example,),
-                dynamic_shapes=(dynamic,),
+                dynamic_shapes=dynamic_shapes(example, axes),
                 input_names=example._fields,
                 output_names=[output],
                 opset_version=OPSET,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise SlipwayError(f"This architecture does not export to ONNX: {cause}") from error
+        raise refusal("export to ONNX", error) from error
     assert program
     model = program.model
     model.ir_version = IR_VERSION
@@ -56,3 +52,13 @@ def export(
     for node in model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     return model
+
+
+def dynamic_shapes(example: Any, axes: Mapping[str, Mapping[int, str]]) -> tuple[Any]:
+    dynamic = (dict.fromkeys(axes[name], torch.export.Dim.DYNAMIC) for name in example._fields)
+    return (type(example)(*dynamic),)
+
+
+def refusal(action: str, error: Exception) -> SlipwayError:
+    cause = str(error.__cause__ or error).strip().partition("\n")[0]
+    return SlipwayError(f"This architecture does not {action}: {cause}")

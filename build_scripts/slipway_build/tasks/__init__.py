@@ -4,7 +4,7 @@ A module imports PyTorch only inside `load`, so candidates, `verify` and `load` 
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
@@ -97,6 +97,8 @@ class Variant:
     narrow_graphs: tuple[str, ...] = ()
     # If it may differ from the choice's.
     precision: "Precision | None" = None
+    # Those in which it differs from the checkpoint's.
+    settings: dict[str, Any] = field(default_factory=dict)
 
 
 class Evidence(NamedTuple):

@@ -12,6 +12,7 @@ from slipway.errors import SlipwayError
 from slipway.shapes import Profile, ShapeRange
 from slipway.wire import Tensors
 from slipway_build.graphs.export import export
+from slipway_build.graphs.tracing import Trace
 from slipway_build.loading import MODEL_OPTIONS, check_weights, loading
 from slipway_build.source import Source
 from slipway_build.tensor.declared import Declared
@@ -70,12 +71,18 @@ class ImageClassifier(Origin):
             raise SlipwayError(str(error)) from None
 
     def to_onnx(self, ranges: Profile) -> ir.Model:
+        return export(self._module, *self._example(ranges), _OUTPUT)
+
+    def to_trace(self, ranges: Profile) -> Trace:
+        return Trace(self._module, *self._example(ranges), _OUTPUT)
+
+    def _example(self, ranges: Profile) -> tuple[Pixels, dict[str, dict[int, str]]]:
         span = ranges[_INPUT]
         axes = {axis: name for axis, name in enumerate(_AXES) if span.min[axis] < span.max[axis]}
         # The exporter takes an axis of size 1 for a fixed one.
         shape = [max(size, 2) if axis in axes else size for axis, size in enumerate(span.opt)]
         shape[0] = 2 if 0 in axes else shape[0]
-        return export(self._module, Pixels(torch.zeros(shape)), {_INPUT: axes}, _OUTPUT)
+        return Pixels(torch.zeros(shape)), {_INPUT: axes}
 
     def _read_image(self, file: Path) -> Tensors:
         try:

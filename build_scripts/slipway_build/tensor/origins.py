@@ -26,6 +26,7 @@ from slipway_build.tensor.files import GraphFiles, OnnxModel
 if TYPE_CHECKING:
     from slipway_backend.engines.onnxruntime import SessionRunner
     from slipway_backend.engines.paddle import PredictorRunner
+    from slipway_build.graphs.tracing import Trace
 
 _TOO_NEW = ("Unsupported model IR version", "under development", "only *guarantees* support")
 
@@ -56,6 +57,9 @@ class Origin(ABC):
     @abstractmethod
     def to_onnx(self, ranges: Profile) -> ir.Model:
         """A new copy, which the caller may change."""
+
+    def to_trace(self, ranges: Profile) -> "Trace":
+        raise SlipwayError("only a PyTorch checkpoint can be traced")
 
 
 class OnnxOrigin(Origin):

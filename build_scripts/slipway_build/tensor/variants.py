@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
@@ -22,6 +23,9 @@ from slipway_build.tensor import interface, precisions, range_guard, samples
 from slipway_build.tensor.origins import Origin
 from slipway_build.tensor.precisions import Mix
 from slipway_build.tensor.samples import Sample
+
+if TYPE_CHECKING:
+    from slipway_build.graphs.tracing import Trace
 
 _CALIBRATION_SAMPLES = 48
 
@@ -44,6 +48,9 @@ class Exporter:
         """Raises the reason if the choice can have none."""
         if choice.precision != "f32" and not self.recipe.samples:
             raise SlipwayError("without --samples only f32 is tried")
+        if "traced" in ENGINES[choice.engine].reads:
+            file = self._trace.write(self.folder, GRAPH, choice.precision)
+            return Variant({GRAPH: file}, {}, [], {GRAPH: self.limits})
         is_paddle = "paddle" in ENGINES[choice.engine].reads
         plain = self._program if is_paddle else self._f32
         graph = self._int8 if choice.precision == "int8" else plain
@@ -56,6 +63,11 @@ class Exporter:
         if choice == Choice("openvino", "bf16") and self.calibration:
             return _mixed(variant, plain, self._bf16())
         return variant
+
+    @cached_property
+    def _trace(self) -> "Trace":
+        with step("Tracing the graph"):
+            return self.origin.to_trace(self.signature.ranges)
 
     @cached_property
     def _program(self) -> Path:

@@ -10,16 +10,18 @@ from typing import Any
 import torch
 
 from slipway.errors import SlipwayError
+from slipway_backend.engines import ENGINES
 from slipway_backend.text import batcher
 from slipway_backend.text.packing import Layout, tile_tensors
 from slipway_backend.text.scheduler import EXACT_GRAPH, MAIN_GRAPH
 from slipway_backend.text.tokenizing import TOKENIZER_FILE, Item, TokenizerSettings
 from slipway_build.gate import Probe
 from slipway_build.graphs import word_table
-from slipway_build.graphs.encoder import Tile
+from slipway_build.graphs.encoder import Tile, with_fused_attention
 from slipway_build.graphs.export import export
 from slipway_build.graphs.families import family_of
 from slipway_build.graphs.files import save
+from slipway_build.graphs.tracing import Trace
 from slipway_build.int8 import planning
 from slipway_build.int8.rewriting import rewrite
 from slipway_build.progress import step
@@ -48,6 +50,8 @@ _AXES = {
 }
 _DEFAULT_QUEUE_TOKENS = 1 << 17
 _GPU_TILES = {"tile_tokens": 4096}
+# For CUDA graphs. Padding costs a card less than the search for a better width costs Python.
+_RECORDED_TILES = {"bucketed": True, "width_step": 32, "widest_tried": 0, "run_cost": 2048}
 # From this size, outside the word table, one text keeps several cores busy, and a second copy of
 # the weights is too much memory.
 _HEAVY_PARAMETERS = 200_000_000
@@ -212,6 +216,33 @@ class TextCheckpoint(ABC):
         return Workload(text_calls(evenly_spread, items), items)
 
     def export(self, folder: Path, choices: Collection[Choice]) -> dict[Choice, Variant | str]:
+        traced = [choice for choice in choices if "traced" in ENGINES[choice.engine].reads]
+        others = [choice for choice in choices if choice not in traced]
+        variants = self._export_onnx(folder, others) if others else {}
+        return variants | (self._trace(folder, traced) if traced else {})
+
+    def _trace(self, folder: Path, choices: Collection[Choice]) -> dict[Choice, Variant | str]:
+        layout = self._layout.model_copy(update=_RECORDED_TILES if self._on_gpu else {})
+        shared = Variant(
+            {},
+            {},
+            [self.write_tokenizer(folder)],
+            {MAIN_GRAPH: Limits([])},
+            narrowest_stream=_HEAVY_STREAM_THREADS if self._is_heavy and not self._on_gpu else 1,
+            settings={"layout": layout.model_dump()},
+        )
+        with step(f"Tracing the {self.graph} graph"):
+            try:
+                module = with_fused_attention(self.module())
+                trace = Trace(module, self._example(), _AXES, batcher.OUTPUT)
+            except SlipwayError as error:
+                return dict.fromkeys(choices, str(error))
+            files = {own: trace.write(folder, MAIN_GRAPH, own.precision) for own in choices}
+        return {own: replace(shared, graphs={MAIN_GRAPH: file}) for own, file in files.items()}
+
+    def _export_onnx(
+        self, folder: Path, choices: Collection[Choice]
+    ) -> dict[Choice, Variant | str]:
         assets = [self.write_tokenizer(folder)]
         with step(f"Exporting the {self.graph} graph"):
             model = export(self.module(), self._example(), _AXES, batcher.OUTPUT)
@@ -224,7 +255,7 @@ class TextCheckpoint(ABC):
         limits = dict.fromkeys((MAIN_GRAPH, EXACT_GRAPH), Limits(tile_profiles(self._layout)))
         plain = {MAIN_GRAPH: _GRAPH}
         full = Variant(plain, plain, assets, limits, self.gains_from_width)
-        if self._is_heavy:
+        if self._is_heavy and not self._on_gpu:
             full = replace(full, gains_from_width=False, narrowest_stream=_HEAVY_STREAM_THREADS)
         variants: dict[str, Variant | str] = {}
         precisions = {choice.precision for choice in choices}
