@@ -248,7 +248,7 @@ class Task(NamedTuple):
 
 TASKS = {
     "embed": Task(_write_minilm, {"precision": "bf16"}, embed),
-    "decide": Task(decide_source.write, {"precision": "bf16"}, decide),
+    "decide": Task(decide_source.write, {}, decide),
     "generate": Task(generate_source.write, {"precision": "bf16"}, generate),
     "music": Task(music_source.write, {}, music),
 }
