@@ -75,7 +75,7 @@ def test_parts_follow_their_model(build, sources, tmp_path, capsys):
     assert folders(root) == ["embed", "embed.encoder.v1", "embed.encoder.v2", "kept"]
     (root / "embed.encoder.v2" / "1" / "model.onnx").write_bytes(b"")
     build("--repo", root)
-    assert "its encoder/model.onnx is damaged" in capsys.readouterr().err
+    assert "its model.onnx is damaged" in capsys.readouterr().err
     assert folders(root) == ["embed", "embed.encoder.v1", "embed.encoder.v3", "kept"]
     with launcher.serve(root) as server, Client(server.address) as client:
         np.testing.assert_array_equal(client.embed("kept", ["a"]), client.embed("embed", ["a"]))
@@ -167,7 +167,8 @@ def test_tensorrt_builds_every_graph_and_the_config_agrees(task, sources, tmp_pa
     if not has_card:
         # Triton checks all of a config before it looks for the devices.
         (tmp_path / "models" / "m" / "1").mkdir(parents=True)
-        (tmp_path / "config.pbtxt").rename(tmp_path / "models" / "m" / "config.pbtxt")
+        config.parameters.clear()  # a part is served only with its owner
+        (tmp_path / "models" / "m" / "config.pbtxt").write_text(str(config))
         log = []
         with pytest.raises(SlipwayError), launcher.serve(tmp_path / "models", on_log=log.append):
             pass
