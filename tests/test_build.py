@@ -75,7 +75,8 @@ def test_the_fastest_passing_candidate_wins_and_a_crash_loses_one(
         built.deployment.precision,
     )
     report = slipway("report", "checkpoint", "--repo", tmp_path / "models").stdout
-    assert all(words in report for words in ("chosen", "SIGSEGV", "slower: ", "1 - cosine"))
+    assert all(words in report for words in ("chosen", "SIGSEGV", "1 - cosine"))
+    assert ("slower: " in report) == (len(passing) > 1)  # a CPU with only fp32 leaves one
 
 
 def test_an_unchanged_build_does_nothing_and_imports_no_torch(own_repository):

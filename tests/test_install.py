@@ -87,7 +87,7 @@ def test_the_base_install_calls_a_server(wheel, server, tmp_path):
 @pytest.mark.skipif(not shutil.which(LATEST), reason=f"{LATEST} is not installed")
 def test_the_latest_python_calls_and_loads_a_server(wheel, server, tmp_path):
     run(LATEST, "-m", "venv", tmp_path, cwd=ROOT)
-    pip(tmp_path, "install", "--constraint", ROOT / "constraints.txt", f"{wheel}[all]")
+    pip(tmp_path, "install", "--constraint", ROOT / "constraints.txt", f"{wheel}[load,music]")
     options = {"command": [tmp_path / "bin" / "slipway"], "cwd": tmp_path}
     at = ["--address", server.address]
     assert "24 values" in slipway("embed", "embed", "x", *at, **options).stdout
