@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from harness import running
 from slipway import AsyncClient, Client, DeadlineExceeded, Tls, Unavailable, calls, wire
+from slipway.errors import TurnedAway
+from slipway.resending import Attempts
 from slipway_build import launcher, triton_install
 
 
@@ -42,6 +44,14 @@ def test_deadlines_end_calls_and_leave_the_server_sound(own_repository):
         with ThreadPoolExecutor(4) as callers:
             list(callers.map(hurried, [0.0005, 0.001, 0.002, 0.003]))
         assert patient.embed("embed", ["word"]).shape == (1, 24)
+
+
+def test_a_replica_that_is_stopping_costs_no_retry():
+    attempts, stopping = Attempts(retries=1, timeout=60), TurnedAway()
+    assert [attempts.pause_after(stopping) > 0 for _ in range(21)] == [False] * 20 + [True]
+    for spent in (attempts, Attempts(retries=0, timeout=60)):
+        with pytest.raises(Unavailable):
+            spent.pause_after(stopping)
 
 
 def test_tls_and_metadata(own_repository, tmp_path):

@@ -19,3 +19,7 @@ class Unavailable(SlipwayError):
 
 class DeadlineExceeded(Unavailable):
     """No answer came within the client's timeout."""
+
+
+class TurnedAway(Unavailable):
+    """A server that is stopping did no work on the request. Another replica may take it at once."""

@@ -18,7 +18,14 @@ from tritonclient.utils import (
 
 from slipway import wire
 from slipway.calls import Call
-from slipway.errors import DeadlineExceeded, InvalidRequest, Overloaded, SlipwayError, Unavailable
+from slipway.errors import (
+    DeadlineExceeded,
+    InvalidRequest,
+    Overloaded,
+    SlipwayError,
+    TurnedAway,
+    Unavailable,
+)
 from slipway.resending import Answer
 from slipway.results import ModelStatus
 from slipway.signature import PARAMETER, Signature
@@ -30,12 +37,12 @@ INFER_METHOD = "/inference.GRPCInferenceService/ModelInfer"
 STREAM_METHOD = "/inference.GRPCInferenceService/ModelStreamInfer"
 # Triton's own refusals, in a stream.
 _REFUSALS = re.compile(r"unknown model|unexpected inference|expected \d+ inputs|invalid input")
-# Triton's words, under any status, while it stops or has lost a model's process.
-_OUTAGES = re.compile(
+# Triton's words, under any status, while it stops; and when it has lost a model's process.
+_STOPPING = re.compile(
     r"Request for unknown model: .* (has no available versions|is not at ready state)"
-    r"|(Failed to process the request\(s\) for model .*)?Stub process .* is not healthy"
     r"|Server not ready|Server is stopping"
 )
+_LOST = re.compile(r"(Failed to process the request\(s\) for model .*)?Stub process .* not healthy")
 # A field's number, and 2 for one that gives its length.
 _RAW_INPUT_TAG = bytes([service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2])
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param"}
@@ -85,11 +92,15 @@ def decode_streamed(message: Message) -> wire.Tensors:
     """An error in a stream is only words. Asked for a status too, Triton 2.51 can crash."""
     if not (words := message.error_message):
         return decode(message.infer_response)
-    if _OUTAGES.match(words):
-        raise Unavailable(f"The server is not available. ({words})")
+    if outage := _outage(words):
+        raise outage(f"The server is not available. ({words})")
     if words.startswith(wire.INVALID) or _REFUSALS.search(words):
         raise InvalidRequest(words.removeprefix(wire.INVALID))
     raise Overloaded(words) if wire.QUEUE_FULL in words else SlipwayError(words)
+
+
+def _outage(words: str) -> type[Unavailable] | None:
+    return TurnedAway if _STOPPING.match(words) else Unavailable if _LOST.match(words) else None
 
 
 def check_ended(last: wire.Tensors | None) -> wire.Tensors:
@@ -129,7 +140,8 @@ def activity(refusal: InvalidRequest) -> wire.Activity | None:
 
 def translate(error: grpc.RpcError, address: str, timeout: float) -> SlipwayError:
     details = error.details() or ""
-    match grpc.StatusCode.UNAVAILABLE if _OUTAGES.match(details) else error.code():
+    outage = _outage(details)
+    match grpc.StatusCode.UNAVAILABLE if outage else error.code():
         case grpc.StatusCode.INVALID_ARGUMENT | grpc.StatusCode.NOT_FOUND:
             return InvalidRequest(details)
         case grpc.StatusCode.UNIMPLEMENTED if "decoupled" in details:
@@ -137,7 +149,7 @@ def translate(error: grpc.RpcError, address: str, timeout: float) -> SlipwayErro
         case grpc.StatusCode.UNAVAILABLE if wire.QUEUE_FULL in details:
             return Overloaded(details)
         case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:
-            return Unavailable(
+            return (outage or Unavailable)(
                 f"The server at {address} is not available. Is `slipway serve` running? ({details})"
             )
         case grpc.StatusCode.DEADLINE_EXCEEDED:

@@ -6,10 +6,13 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from slipway.errors import Overloaded, SlipwayError, Unavailable
+from slipway.errors import Overloaded, SlipwayError, TurnedAway, Unavailable
 from slipway.wire import Request, Tensors
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
+# Triton 2.51 keeps its connections while it drains, so round-robin goes on picking it, and gRPC
+# cannot be told to pick another. These tries are on top of the retries, and need no pause.
+_DETOURS = 20
 # A version that gave none of so many answers is taken to be gone.
 _LATEST_ANSWERS = 8
 # Among replicas of two versions, a round about halves what is left to send.
@@ -22,6 +25,7 @@ class Attempts:
     def __init__(self, retries: int, timeout: float) -> None:
         self.timeout, self._deadline = timeout, time.monotonic() + timeout
         self._retries, self._pause = retries, _FIRST_PAUSE_SECONDS
+        self._detours = _DETOURS if retries else 0
 
     @property
     def seconds_left(self) -> float:
@@ -29,6 +33,9 @@ class Attempts:
 
     def pause_after(self, error: SlipwayError) -> float:
         """Seconds to wait before the next attempt. Raises `error` if there is to be none."""
+        if isinstance(error, TurnedAway) and self._detours:
+            self._detours -= 1
+            return 0
         pause = self._pause * random.SystemRandom().uniform(0.8, 1.2)
         may_pass = isinstance(error, Overloaded | Unavailable)
         if not may_pass or not self._retries or pause >= self.seconds_left:
