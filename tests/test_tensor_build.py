@@ -24,6 +24,10 @@ from slipway_build.tensor import interface
 IMAGE = "(float[N,3,H,W] x) => (float[N,3,H,W] y) { y = Tanh(x) }"
 ROWS = {"x": "1x8:4x8:16x8"}
 
+needs_int8 = pytest.mark.skipif(
+    "int8" not in engines.get("onnxruntime").precisions(None), reason="no int8"
+)
+
 
 def settings(source, samples=None, **shapes):
     """What a build finds out about a source."""
@@ -152,7 +156,9 @@ def test_a_bad_onnx_file_is_named_and_nothing_is_published(build, tmp_path, dama
         (["--shape", "ids=4x4:2x4:8x4"], "MIN <= OPT <= MAX"),
         (["--shape", "ids=1x1:1x1:99999x99999"], "the limit is 1,073,741,824"),
         (["--shape", "ids=1x2", "--shape", "mask=1x3"], "The source itself fails on .*Check its"),
-        ([*WORDS_SHAPE, "--precision", "int8"], "int8 needs --samples"),
+        pytest.param(
+            [*WORDS_SHAPE, "--precision", "int8"], "int8 needs --samples", marks=needs_int8
+        ),
         (["--max-tokens", "5"], "does not apply to the tensor task"),
     ],
 )
@@ -331,7 +337,7 @@ def test_a_hash_that_overflows_32_bits_is_kept_from_openvino(build, tmp_path):
         build(graph, "--repo", tmp_path / "m", "--shape", "x=1x2", "--engine", "openvino")
 
 
-@pytest.mark.skipif("int8" not in engines.get("onnxruntime").precisions(None), reason="no int8")
+@needs_int8
 def test_int8_takes_an_old_opset_and_needs_a_product(build, tmp_path):
     np.save(tmp_path / "s.npy", normal(40, 32).clip(-1, 1))
     options = ["--repo", tmp_path / "models", "--samples", tmp_path / "s.npy", "--tolerance", 0.5]
