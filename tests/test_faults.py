@@ -144,10 +144,24 @@ def test_sigterm_finishes_open_work_and_turns_new_work_away(repository, tmp_path
         pieces = client.stream_music("music", **SONG)
         next(pieces)
         serve.terminate()
-        with pytest.raises(Unavailable):
+        with pytest.raises(Unavailable, match="The server is stopping"):
             eventually(lambda: client.embed("embed", ["word"]) is None)
         assert [*pieces][-1].finish_reason == "length"
-        assert serve.wait() == 0
+        assert serve.wait() == 0 and "cut off" not in serve.stdout.read()
+
+
+def test_work_that_outlasts_the_drain_is_cut_off_and_says_so(repository, tmp_path):
+    root = copy_models(repository, tmp_path / "models", "music")
+    with (
+        running("serve", "--repo", root, "--port", 0, "--drain", 1) as serve,
+        Client(ready_address(serve), retries=0) as client,
+    ):
+        songs = [client.stream_music("music", **SONG | {"seconds": 200}) for _ in range(3)]
+        list(map(next, songs))
+        serve.terminate()
+        with pytest.raises(Unavailable):
+            list(songs[-1])
+        read_until(serve, "after 1 s was cut off")
 
 
 def test_overload_is_refused_for_streams_too_and_the_server_recovers(repository, tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from functools import partial
 
 import pytest
@@ -28,7 +29,7 @@ def test_every_model_with_a_process_of_ours_tells_its_activity(client, server):
 
 def test_metrics_and_status_count_what_was_done(repository, tmp_path):
     root = copy_models(repository, tmp_path / "models", "embed", "generate", "tensor")
-    port = launcher.free_port()
+    port, began = launcher.free_port(), time.time()
     with launcher.serve(root, metrics_port=port) as server, Client(server.address) as client:
         for _ in range(3):
             client.embed("embed", ["word word", "word"])
@@ -56,6 +57,7 @@ def test_metrics_and_status_count_what_was_done(repository, tmp_path):
         assert tokens(model="generate", kind="output") == 14
         assert 0 < tokens(model="generate", kind="cached") < replies[0].prompt_tokens
         assert value("slipway_cache_fill_ratio", model="generate") < 1
+        assert began < value("slipway_start_time_seconds", model="embed") < time.time()
         assert value("nv_inference_request_success", model="tensor") >= 1
 
         listed = slipway("status", "--json", "--address", server.address).stdout.splitlines()

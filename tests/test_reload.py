@@ -69,7 +69,8 @@ def test_a_rebuild_and_a_rollback_fail_no_call_and_mix_no_answers(build, tmp_pat
     assert found == {(True, False), (False, True)}
     assert {*built.items()} - {*snapshot(root).items()} == {("e.toml", built["e.toml"])}
     assert "others that are stored: 2." in refusal("rollback", "e", "--repo", root)
-    slipway("rollback", "e", "--repo", root, "--to", 2)
+    for _ in range(2):  # as a script that is run again would
+        assert "at version 2" in slipway("rollback", "e", "--repo", root, "--to", 2).stdout
 
 
 def test_a_broken_version_leaves_the_old_one_serving(repository, tmp_path):

@@ -85,6 +85,10 @@ def test_two_services_cannot_share_a_port(own_repository):
     assert f"--port and --metrics-port are both {port}" in message
 
 
+def test_a_models_folder_is_no_repository(own_repository):
+    assert "is one model" in refusal("serve", "--repo", own_repository / "embed")
+
+
 def test_an_empty_repository(tmp_path):
     assert "has no built models. Run `slipway build SOURCE`" in refusal("serve", "--repo", tmp_path)
 

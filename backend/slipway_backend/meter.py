@@ -37,7 +37,7 @@ class Meter:
     """Any thread may add to it."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock, self.started_at = threading.Lock(), time.time()
         self._totals: Totals = defaultdict(float)
         # The share of the queue, and of any key-value cache, that is in use.
         self.queue_fill: Callable[[], float] = lambda: 0

@@ -31,8 +31,10 @@ COUNTERS: dict[Total, Series] = {
 }
 _QUEUE = Series("slipway_queue_fill_ratio", "Share of the queue in use; requests are refused at 1")
 _CACHE = Series("slipway_cache_fill_ratio", "Share of the key-value cache that requests hold")
+_STARTED = Series("slipway_start_time_seconds", "When the model's process started, in Unix time")
 
 
 def levels(meter: Meter) -> dict[Series, float]:
     cache = meter.cache_fill()
-    return {_QUEUE: meter.queue_fill(), **({} if cache is None else {_CACHE: cache})}
+    always = {_QUEUE: meter.queue_fill(), _STARTED: meter.started_at}
+    return always if cache is None else {**always, _CACHE: cache}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from slipway import SlipwayError
-from slipway_build import triton_install
+from slipway_build import triton_config, triton_install
 from slipway_build.repository import Repository
 from slipway_build.server import run
 from slipway_build.server.reloader import Reloader
@@ -78,6 +78,8 @@ def serve(
 
 
 def _check_repository(repository: Repository) -> None:
+    if (repository.root / triton_config.FILE_NAME).exists():
+        raise SlipwayError(f"{repository.root} is one model. Pass the folder above it as --repo.")
     if not repository.models():
         remedy = "slipway build" if repository.recipes() else "slipway build SOURCE"
         raise SlipwayError(f"{repository.root} has no built models. Run `{remedy}` first.")

@@ -109,7 +109,9 @@ class Repository:
             current = int(self.require(name).name)
             stored = sorted(int(folder.name) for folder in _versions(self.root / name))
             version = version or max((v for v in stored if v < current), default=None)
-            if version not in stored or version == current:
+            if version == current:
+                return current
+            if version not in stored:
                 others = ", ".join(str(v) for v in stored if v != current) or "none"
                 raise SlipwayError(
                     f"{name} has no such version to go back to. It is at version {current}; the "

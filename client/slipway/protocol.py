@@ -93,14 +93,18 @@ def decode_streamed(message: Message) -> wire.Tensors:
     if not (words := message.error_message):
         return decode(message.infer_response)
     if outage := _outage(words):
-        raise outage(f"The server is not available. ({words})")
+        raise outage
     if words.startswith(wire.INVALID) or _REFUSALS.search(words):
         raise InvalidRequest(words.removeprefix(wire.INVALID))
     raise Overloaded(words) if wire.QUEUE_FULL in words else SlipwayError(words)
 
 
-def _outage(words: str) -> type[Unavailable] | None:
-    return TurnedAway if _STOPPING.match(words) else Unavailable if _LOST.match(words) else None
+def _outage(words: str) -> Unavailable | None:
+    if _STOPPING.match(words):
+        return TurnedAway(f"The server is stopping, or the model is not ready. ({words})")
+    if _LOST.match(words):
+        return Unavailable(f"The server has lost the model's process. ({words})")
+    return None
 
 
 def check_ended(last: wire.Tensors | None) -> wire.Tensors:
@@ -140,8 +144,9 @@ def activity(refusal: InvalidRequest) -> wire.Activity | None:
 
 def translate(error: grpc.RpcError, address: str, timeout: float) -> SlipwayError:
     details = error.details() or ""
-    outage = _outage(details)
-    match grpc.StatusCode.UNAVAILABLE if outage else error.code():
+    if outage := _outage(details):
+        return outage
+    match error.code():
         case grpc.StatusCode.INVALID_ARGUMENT | grpc.StatusCode.NOT_FOUND:
             return InvalidRequest(details)
         case grpc.StatusCode.UNIMPLEMENTED if "decoupled" in details:
@@ -149,7 +154,7 @@ def translate(error: grpc.RpcError, address: str, timeout: float) -> SlipwayErro
         case grpc.StatusCode.UNAVAILABLE if wire.QUEUE_FULL in details:
             return Overloaded(details)
         case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:
-            return (outage or Unavailable)(
+            return Unavailable(
                 f"The server at {address} is not available. Is `slipway serve` running? ({details})"
             )
         case grpc.StatusCode.DEADLINE_EXCEEDED:

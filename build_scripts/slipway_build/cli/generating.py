@@ -74,9 +74,12 @@ def generate(
                 options.print_json(asdict(answer(_whole(prompt))))
             else:
                 with closing(client.stream(name, asked(_whole(prompt)), **sampling)) as pieces:
-                    for piece in pieces:
-                        _print_text(piece)
-                click.echo()
+                    piece = ""
+                    try:
+                        for piece in pieces:
+                            _print_text(piece)
+                    finally:
+                        click.echo(nl=bool(piece))  # so that an error begins its own line
     except InvalidRequest as error:
         raise InvalidRequest(str(error).replace("the prompt as a string", "--raw")) from None
 

@@ -100,6 +100,8 @@ def serve(
             server.supervise(progress.say)
         except KeyboardInterrupt:
             progress.say("Stopping once the open requests are answered.")
+    if is_ready and server.run.outstayed:
+        progress.say(f"Any request still open after {drain} s was cut off; --drain allows longer.")
 
 
 @click.command()

@@ -17,7 +17,10 @@ _SLACK = 4
 _OCR_CHARACTERS, _OCR_SHARE = 2, 0.05
 # In nats. Rounding may swap two tokens that are nearer than this.
 _NEAR_TIE = 1.0
-_DIFFERS = "The answer differs from the one that the same input got before."
+_DIFFERS = (
+    "The answer differs from the one that the same input got before. "
+    "If the model got a new version meanwhile, that is why: pass --no-compare."
+)
 
 
 def check(task: str, answer: Any, before: Any) -> None:

@@ -35,6 +35,8 @@ class Run:
         self.log: deque[str] = deque(maxlen=500)
         # Why we ended it, if a model's process was lost.
         self.loss: str | None = None
+        # Whether stopping took all its time, so that requests may have been cut off.
+        self.outstayed = False
         self._reader = threading.Thread(target=self._read_log, args=(on_log,), daemon=True)
         self._reader.start()
 
@@ -77,9 +79,11 @@ class Run:
 
     def stop(self, drain_seconds: int) -> None:
         self.process.terminate()
+        asked_at = time.monotonic()
         # Triton outstays its own timeout while a client holds a stream open.
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(drain_seconds + 2)
+        self.outstayed = time.monotonic() - asked_at > drain_seconds
 
     def _read_log(self, on_log: Callable[[str], None]) -> None:
         assert self.process.stdout
