@@ -5,6 +5,7 @@ Other callers meanwhile give up early, drop streams and send bad requests.
 
 import argparse
 import random
+import subprocess
 import sys
 import time
 from collections import Counter
@@ -108,10 +109,11 @@ def main() -> None:
         end = time.monotonic() + 60 * options.minutes
         callers = [pool.submit(repeat, seed, act) for seed, act in enumerate(acts)]
         for reading in range(1, READINGS + 1):
-            time.sleep(60 * options.minutes / READINGS)
+            with suppress(subprocess.TimeoutExpired):
+                server.process.wait(60 * options.minutes / READINGS)
             if server.process.poll() is not None:
                 end = 0
-                sys.exit(f"The server ended: {server.run.failure()}")
+                sys.exit("\n".join([f"It ended: {server.run.failure()}", *server.run.log]))
             print(f"{reading / READINGS:.0%}: {resources(server.process.pid)}", flush=True)
         done = sum((caller.result() for caller in callers), Counter())
     print(f"{len(everyone)} models; {', '.join(f'{n:,} {what}' for what, n in done.items())}.")

@@ -15,7 +15,7 @@ from slipway import calls, completions, pages, protocol, songs, wire
 from slipway.calls import Arrays, Call
 from slipway.composing import Composing, Trace
 from slipway.connection import READY_POLL_SECONDS, Connection
-from slipway.errors import InvalidRequest, SlipwayError, Unavailable
+from slipway.errors import InvalidRequest, SlipwayError, TurnedAway, Unavailable
 from slipway.resending import Answer, Attempts, OneVersion
 from slipway.results import Completion, Decision, ModelStatus, Page, Ranked, Song
 from slipway.sampling import Prompt, Sampling
@@ -158,7 +158,7 @@ class AsyncClient(Connection):
             listed = (await self._stub.ModelStatistics(request, **self._settings())).model_stats
         models = []
         for model in listed:
-            with suppress(InvalidRequest):
+            with suppress(InvalidRequest, TurnedAway):
                 models.append(protocol.model_status(model, await self._config(model.name)))
         return models
 

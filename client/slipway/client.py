@@ -16,7 +16,7 @@ from slipway import calls, completions, pages, protocol, songs, wire
 from slipway.calls import Arrays, Call
 from slipway.composing import Composing, Trace
 from slipway.connection import READY_POLL_SECONDS, Connection
-from slipway.errors import InvalidRequest, SlipwayError, Unavailable
+from slipway.errors import InvalidRequest, SlipwayError, TurnedAway, Unavailable
 from slipway.resending import Answer, Attempts, OneVersion
 from slipway.results import Completion, Decision, ModelStatus, Page, Ranked, Song
 from slipway.sampling import Prompt, Sampling
@@ -168,7 +168,7 @@ class Client(Connection, Caller):
             listed = self._stub.ModelStatistics(request, **self._settings()).model_stats
         models = []
         for model in listed:
-            with suppress(InvalidRequest):  # another replica answered, which lacks it
+            with suppress(InvalidRequest, TurnedAway):  # unloaded since, or not on this replica
                 models.append(protocol.model_status(model, self._config(model.name)))
         return models
 
