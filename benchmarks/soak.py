@@ -19,7 +19,7 @@ import psutil
 
 import corpus
 from race import megabytes
-from slipway import Client, DeadlineExceeded, InvalidRequest, Overloaded
+from slipway import Client, DeadlineExceeded, InvalidRequest, Overloaded, wire
 from slipway_backend.manifest import Manifest
 from slipway_build import gate, launcher, tasks, triton_config
 from slipway_build.repository import Repository
@@ -81,21 +81,35 @@ def resources(pid: int) -> str:
     regions = {m.path for p in owned for m in p.memory_maps() if m.path.startswith("/dev/shm/")}
     shared = sum(Path(region).stat().st_size for region in regions) / 1e6
     threads, files = sum(p.num_threads() for p in owned), sum(p.num_fds() for p in owned)
-    return f"{megabytes(pid):,.0f} MB ({shared:,.0f} shared), {threads} threads, {files} files"
+    # A model's process is started with its instance's name.
+    names = [next((w[:-4] for w in p.cmdline() if w.endswith("_0_0")), p.name()) for p in owned]
+    each = ", ".join(
+        f"{n} {p.memory_info().rss / 1e6:.0f}" for n, p in zip(names, owned, strict=True)
+    )
+    return (
+        f"{megabytes(pid):,.0f} MB ({shared:,.0f} shared), {threads} threads, {files} files; {each}"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("repository", type=Path)
     parser.add_argument("--minutes", type=float, default=15)
+    parser.add_argument(
+        "--expire-only-streams",
+        action="store_true",
+        help="Triton 2.51 can crash when a unary call is cancelled. See docs/serving.md.",
+    )
     options = parser.parse_args()
     everyone = [s for s in subjects(Repository(options.repository)) if s.probes]
 
     def repeat(seed: int, act: Callable[[Client, Subject, random.Random], str]) -> Counter:
         rng, done = random.Random(seed), Counter()
-        while time.monotonic() < end:
+        is_spared = act is give_up and options.expire_only_streams
+        chosen = [s for s in everyone if wire.CONTRACTS[s.task].streams or not is_spared]
+        while chosen and time.monotonic() < end:
             try:
-                done[act(client, rng.choice(everyone), rng)] += 1
+                done[act(client, rng.choice(chosen), rng)] += 1
             except Overloaded:
                 done["overloaded"] += 1
         return done

@@ -85,6 +85,19 @@ def stored_copy(root, name, scratch):
     return built
 
 
+def test_a_crashed_triton_is_started_again(own_repository):
+    with (
+        running("serve", "--repo", own_repository, "--port", 0) as serve,
+        Client(ready_address(serve), retries=60) as client,
+    ):
+        wanted = client.embed("embed", ["word"])
+        triton = psutil.Process(serve.pid).children()[0]
+        triton.rlimit(psutil.RLIMIT_CORE, (0, 0))
+        triton.send_signal(signal.SIGSEGV)
+        read_until(serve, "Starting Triton again.")
+        assert (client.embed("embed", ["word"]) == wanted).all()
+
+
 def test_a_frozen_model_counts_as_dead(own_repository, monkeypatch):
     with launcher.serve(own_repository) as server, Client(server.address, retries=0) as client:
         monkeypatch.setattr(run, "_FROZEN_TICKS", 15)

@@ -1,5 +1,6 @@
 """Runs Triton on a repository, with its risky APIs locked, and keeps its models answering."""
 
+import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
@@ -17,6 +18,9 @@ from slipway_build.server.settings import Settings, free_port
 from slipway_build.server.stage import Stage
 
 __all__ = ["Server", "free_port", "is_error", "serve"]
+
+# Triton 2.51 can crash when a unary call is cancelled just as it is answered.
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS)
 
 type Listener = Callable[[str], None]
 
@@ -40,15 +44,15 @@ class Server:
         self.run = self._running.enter_context(started)
 
     def supervise(self, say: Listener) -> None:
-        """Start Triton again whenever a model's process is lost. Raises if it ends otherwise."""
+        """Start Triton again if it crashes or loses a model's process. Raises on any other end."""
         with closing(Reloader(self._stage, self.settings, say)) as reloader:
             if self.settings.reload:
                 reloader.start()
             while True:
-                self.process.wait()
-                if not self.run.loss:
+                has_crashed = -self.process.wait() in _CRASHES
+                if not (self.run.loss or has_crashed):
                     raise self.run.failure()
-                say(f"{self.run.loss} Starting Triton again.")
+                say(f"{str(self.run.failure()).rstrip('.')}. Starting Triton again.")
                 with reloader.lock:
                     self.start()
                 say("Serving again.")
