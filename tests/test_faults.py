@@ -30,7 +30,15 @@ from harness import (
     slipway,
     traffic,
 )
-from slipway import AsyncClient, Client, DeadlineExceeded, Overloaded, SlipwayError, Unavailable
+from slipway import (
+    AsyncClient,
+    Client,
+    DeadlineExceeded,
+    InvalidRequest,
+    Overloaded,
+    SlipwayError,
+    Unavailable,
+)
 from slipway_build import launcher
 from slipway_build.repository import Repository
 from slipway_build.server import run
@@ -231,6 +239,20 @@ def test_a_thousand_cancelled_streams_leave_nothing(repository, tmp_path):
         grown = cancel(1000) - before
         assert (grown <= [20 << 20, 1 << 20, 0]).all(), grown
         assert client.generate("generate", "Hi", **LONG) == wanted
+
+
+def test_a_refused_request_is_freed_without_a_collection(own_repository):
+    def refuse(count):
+        for _ in range(count):
+            with pytest.raises(InvalidRequest):
+                client.embed("embed", ["a b c " * 20_000])
+        return model_process(server.process, "embed").memory_info().rss
+
+    with (own_repository / "embed" / "1" / "model.py").open("a") as model:
+        model.write("import gc; gc.disable()\n")
+    with launcher.serve(own_repository) as server, Client(server.address) as client:
+        before = refuse(10)
+        assert refuse(60) - before < 80 << 20
 
 
 def test_a_small_dev_shm_fails_large_requests_alone(build, tmp_path):

@@ -127,6 +127,9 @@ class _Reply:
                 error = failure
         if error:
             response = pb_utils.InferenceResponse(error=self._triton_error(error))
+        if isinstance(error, InvalidRequest | Overloaded):
+            # Its frames hold the request and its tokens in a cycle, until a rare full collection.
+            error.__traceback__ = error.__context__ = None
         try:
             sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
         except pb_utils.TritonModelException as failure:
