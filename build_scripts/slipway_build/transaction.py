@@ -3,10 +3,11 @@
 import fcntl
 import os
 import shutil
-import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+from slipway_build import interruptions
 
 # Staged files wait in the repository's root, a rename away from their places. Triton ignores files
 # there, but would try to load any folder, hidden or not.
@@ -29,7 +30,7 @@ class Transaction:
         for staged in self._staged.values():
             with _opened(staged) as descriptor:
                 os.fsync(descriptor)
-        with _uninterrupted(), ExitStack() as undo:
+        with interruptions.noted(raise_after=True), ExitStack() as undo:
             folders = {folder for target in self._staged for folder in target.parents}
             for folder in sorted(folder for folder in folders if not folder.exists()):
                 folder.mkdir()
@@ -67,20 +68,3 @@ def _opened(path: Path) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C and SIGTERM back until the block ends."""
-    held: list[int] = []
-    handlers = {
-        number: signal.signal(number, lambda number, _: held.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for held_number in held:
-            signal.raise_signal(held_number)

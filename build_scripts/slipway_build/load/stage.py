@@ -1,9 +1,7 @@
 """Runs one load for a time, on Locust's runner."""
 
-import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -13,6 +11,7 @@ from locust.exception import StopUser
 from slipway import Client, traffic
 from slipway.locust import SlipwayUser, Timing
 from slipway.soundness import Arguments
+from slipway_build.interruptions import noted
 from slipway_build.load.outcome import Generator, Load, Outcome, Tally
 from slipway_build.load.workload import Workload
 
@@ -73,7 +72,8 @@ def run(
     environment.events.request.add_listener(record)
     environment.events.user_error.add_listener(lambda exception, **_: faults.append(exception))
     runner = environment.create_local_runner()
-    with _interruptions() as interruptions:
+    # Raised as usual, they would end whichever greenlet was running.
+    with noted() as interruptions:
         start, cpu_at_start = time.perf_counter(), time.process_time()
         runner.spawn_users({StageUser.__name__: load.users or 1})
         while not (interruptions or faults) and not runner.user_greenlets.join(_POLL_SECONDS):
@@ -93,16 +93,3 @@ def run(
     except KeyboardInterrupt:
         cut_at = seconds
     return tally.outcome(generator, cut_at)
-
-
-@contextmanager
-def _interruptions() -> Iterator[list[int]]:
-    """Notes Ctrl-C and SIGTERM. Raised as usual, they would end whichever greenlet was running."""
-    seen: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    before = [signal.signal(number, lambda number, _: seen.append(number)) for number in numbers]
-    try:
-        yield seen
-    finally:
-        for number, handler in zip(numbers, before, strict=True):
-            signal.signal(number, handler)
