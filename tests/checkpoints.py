@@ -109,7 +109,7 @@ def extractor(folder, architecture="span", model_type="deberta-v2", **settings):
     encoder = transformers.AutoConfig.for_model(
         model_type,
         vocab_size=len(words),
-        pad_token_id=0,
+        pad_token_id=int(model_type == "mpnet"),
         hidden_size=WIDTH,
         intermediate_size=2 * WIDTH,
         num_hidden_layers=2,

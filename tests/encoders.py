@@ -29,7 +29,7 @@ CASES = {
     "embed tuned distilbert": lambda at: transformer(
         at, "distilbert", transformers.AutoModelForMaskedLM
     ),
-    "embed stock mpnet": lambda at: embedder(at, "mpnet"),
+    "embed tuned mpnet": lambda at: embedder(at, "mpnet"),
     "embed stock modernbert": lambda at: embedder(at, "modernbert", "cls"),
     "classify tuned bert": classifier,
     "classify tuned camembert": lambda at: classifier(at, "camembert"),
@@ -49,6 +49,7 @@ CASES = {
         at, "boundary", boundary_head={"classification_temperature": 4}
     ),
     "decide tuned bert": lambda at: extractor(at, model_type="bert"),
+    "decide tuned mpnet": lambda at: extractor(at, model_type="mpnet"),
     "decide stock modernbert": lambda at: extractor(at, model_type="modernbert"),
     "decide tuned roberta": lambda at: nli(at, "roberta", ["ENTAILMENT", "not_entailment"]),
     "decide stock bart": lambda at: nli(

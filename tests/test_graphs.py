@@ -62,7 +62,7 @@ def test_f32_matches_the_reference(case, tmp_path):
 
 @needs_int8
 @pytest.mark.parametrize(
-    "case", ["embed stock mpnet", "rerank tuned xlm-roberta", "decide tuned deberta-v2"]
+    "case", ["embed tuned mpnet", "rerank tuned xlm-roberta", "decide tuned deberta-v2"]
 )
 def test_int8_really_rounds_and_passes(case, tmp_path):
     _, found = verdicts(CASES[case](tmp_path / "checkpoint"), tmp_path, "int8")

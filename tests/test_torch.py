@@ -35,7 +35,7 @@ on_both = pytest.mark.parametrize(
 )
 # Tracing is slow, so without a card there is one of each kind.
 ON_CPU = [
-    *("embed tuned roberta", "embed stock modernbert", "embed stock mpnet"),
+    *("embed tuned roberta", "embed stock modernbert", "embed tuned mpnet"),
     *("decide tuned deberta-v2", "rerank tuned xlm-roberta"),
 ]
 

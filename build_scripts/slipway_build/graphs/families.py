@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from slipway_build.graphs import deberta
+from slipway_build.graphs import deberta, mpnet
 from slipway_build.graphs.encoder import Family, PackedEncoder, StockEncoder
 
 _ROBERTA = Family(positions_follow_pad=True)
@@ -30,6 +30,8 @@ def family_of(config: Any) -> Family | None:
     """The family whose tuned graph computes this configuration, if there is one."""
     if config.model_type == "deberta-v2":
         return deberta.FAMILY if deberta.is_version_3(config) else None
+    if config.model_type == "mpnet":  # its positions follow id 1, whatever pads its texts
+        return mpnet.FAMILY if config.pad_token_id == 1 else None
     is_absolute = getattr(config, "position_embedding_type", "absolute") == "absolute"
     is_causal = getattr(config, "is_decoder", False) or getattr(config, "is_causal", False)
     return FAMILIES.get(config.model_type) if is_absolute and not is_causal else None
@@ -40,4 +42,6 @@ def encoder_of(model: Any) -> nn.Module:
     family = family_of(model.config)
     if family is deberta.FAMILY:
         return deberta.DebertaEncoder(model)
+    if family is mpnet.FAMILY:
+        return mpnet.MpnetEncoder(model)
     return PackedEncoder(model, family) if family else StockEncoder(model)
