@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from slipway import schema, wire
 from slipway.errors import InvalidRequest
+from slipway.quoting import shown
 from slipway.results import Decision, Ranked
 from slipway.wire import Floats, Option, Request, Tensors
 
@@ -38,7 +39,7 @@ class Call[T]:
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str) or not self.model or not self.model.isprintable():
-            raise InvalidRequest(f"model is {self.model!r:.60}; it must be a model's name.")
+            raise InvalidRequest(f"model is {shown(self.model)}; it must be a model's name.")
         for request in self.requests[:1]:
             if wire.ACTIVITY not in request.options:
                 wire.check_options(self.task, request.options)

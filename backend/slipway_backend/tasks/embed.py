@@ -1,6 +1,7 @@
 """`embed`: one vector a text."""
 
 from slipway.errors import InvalidRequest
+from slipway.quoting import shown
 from slipway.wire import Floats, Request, Tensors
 from slipway_backend.manifest import Record
 from slipway_backend.tasks import Resources
@@ -35,7 +36,7 @@ class Embed(TextTask[Settings]):
             return Prompt(text="")
         if name not in self.settings.prompts:
             known = ", ".join(self.settings.prompts) or "none. Write any prefix into the texts"
-            raise InvalidRequest(f"Unknown prompt {name!r:.60}; this model has {known}.")
+            raise InvalidRequest(f"Unknown prompt {shown(name)}; this model has {known}.")
         return self.settings.prompts[str(name)]
 
 

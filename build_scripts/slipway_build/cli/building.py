@@ -287,7 +287,7 @@ def verify(
             if served.name == name and str(served.version) != folder.name:
                 raise SlipwayError(
                     f"The server has version {served.version} of {name}, and {repo} has version "
-                    f"{folder.name}. Restart the server."
+                    f"{folder.name}. Restart it, or serve with --reload."
                 )
         if samples:
             with options.needs("build"):
