@@ -71,8 +71,6 @@ class TextCheckpoint(ABC):
     reference: str
     # The task's module in slipway_build.tasks.
     task: Any
-    # Whether a lone text should get several cores, at the cost of a second copy of the graph.
-    gains_from_width = False
 
     def __init__(self, source: Source, recipe: Recipe, model: Any, tokenizer: Any) -> None:
         if not getattr(tokenizer, "is_fast", False):
@@ -254,7 +252,7 @@ class TextCheckpoint(ABC):
             save(model, folder / _GRAPH)
         limits = dict.fromkeys((MAIN_GRAPH, EXACT_GRAPH), Limits(tile_profiles(self._layout)))
         plain = {MAIN_GRAPH: _GRAPH}
-        full = Variant(plain, plain, assets, limits, self.gains_from_width)
+        full = Variant(plain, plain, assets, limits, gains_from_width=True)
         if self._is_heavy and not self._on_gpu:
             full = replace(full, gains_from_width=False, narrowest_stream=_HEAVY_STREAM_THREADS)
         variants: dict[str, Variant | str] = {}

@@ -35,8 +35,6 @@ class Decider(TextCheckpoint):
     task = decide
     # About how many times the model reads each text.
     passes = 1
-    # Calls are often of one text, whose caller is waiting.
-    gains_from_width = True
 
     def __init__(self, source: Source, recipe: Recipe, model: Any, tokenizer: Any) -> None:
         super().__init__(source, recipe, model, tokenizer)
