@@ -3,9 +3,10 @@ PYTHON ?= python3.12
 BIN := .venv/bin
 PEERS := benchmarks/.work/peers
 GENERATORS := benchmarks/.work/generators
+INFINITY := benchmarks/.work/infinity
 PIP_INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test check test-gpu bench bench-tensor bench-decide bench-ocr bench-generate bench-music bench-gpu bench-faults soak clean
+.PHONY: setup demo test check test-gpu bench bench-tensor bench-decide bench-ocr bench-generate bench-music bench-gpu bench-wide bench-faults soak clean
 
 setup: .venv/installed
 
@@ -13,8 +14,9 @@ demo: setup
 	$(BIN)/slipway build --name minilm
 	$(BIN)/python examples/semantic_search.py
 
+# One thread a worker. PyTorch's would spin while they wait for the core that the other holds.
 test: check
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 15
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 15
 
 # On a machine with an NVIDIA card. The two builds of ONNX Runtime cannot be installed together.
 test-gpu: setup
@@ -47,6 +49,9 @@ bench-generate: setup $(GENERATORS)/installed
 bench-music: setup
 	$(BIN)/python benchmarks/music.py $(ARGS)
 
+bench-wide: setup $(PEERS)/installed $(GENERATORS)/installed $(INFINITY)/installed
+	$(BIN)/python benchmarks/wide.py $(ARGS)
+
 bench-faults: setup
 	$(BIN)/python benchmarks/faults.py $(ARGS)
 
@@ -78,4 +83,10 @@ $(GENERATORS)/installed:
 	$(GENERATORS)/bin/python -m pip install --quiet "$$(grep '^torch==' constraints.txt)" openvino-genai optimum-intel nncf gguf
 	$(GENERATORS)/bin/python -m pip uninstall --quiet --yes torchvision  # unused, and may not match torch
 	CMAKE_BUILD_PARALLEL_LEVEL=2 CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF' $(GENERATORS)/bin/python -m pip install --quiet --no-binary llama-cpp-python llama-cpp-python
+	@touch $@
+
+# Its own requirements let in releases of these two that it fails on.
+$(INFINITY)/installed:
+	$(PYTHON) -m venv $(INFINITY)
+	$(INFINITY)/bin/python -m pip install --quiet "$$(grep '^torch==' constraints.txt)" 'infinity-emb[server,torch,optimum]' 'transformers<4.49' 'click<8.2'
 	@touch $@

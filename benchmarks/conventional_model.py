@@ -18,8 +18,7 @@ class TritonPythonModel:
 
     def execute(self, requests):
         texts = [request.inputs()[0].as_numpy()[0, 0].decode() for request in requests]
-        encodings = self.stock.tokenizer.encode_batch_fast(texts)
-        vectors = self.stock.padded_batch([encoding.ids for encoding in encodings])
+        vectors = self.stock.padded_batch(self.stock.tokenizer.encode_batch_fast(texts))
         return [
             pb_utils.InferenceResponse([pb_utils.Tensor("embeddings", np.array([vector]))])
             for vector in vectors

@@ -18,7 +18,7 @@ from gliner2.processor import SchemaTransformer
 from decide_source import ROUTING, schema_of
 from peers import CORES, STOCK_GRAPH, on_onnxruntime, on_openvino
 
-MOST_LABELS = 8
+MOST_LABELS = 30
 # Concurrent callers. A peer may sort this many waiting requests by length, to batch them.
 CALLERS = 16
 

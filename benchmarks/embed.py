@@ -1,9 +1,7 @@
 """Embedding through Slipway against its peers. Prints the tables of docs/benchmarks.md."""
 
 import asyncio
-import json
 import statistics
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -18,10 +16,11 @@ from tritonclient.grpc.aio import InferenceServerClient
 
 import conventional
 import corpus
+from interfaces import embedding, through_async_client, through_command
 from peers import CORES
 from race import (
     OURS,
-    SLIPWAY,
+    PRECISIONS,
     Contestant,
     Course,
     Peer,
@@ -34,8 +33,7 @@ from race import (
     spread,
     timed,
 )
-from slipway import AsyncClient, Client
-from slipway_backend import engines
+from slipway import Client
 from slipway_backend.manifest import Manifest
 from slipway_build import launcher, local, source
 from slipway_build.repository import Repository
@@ -82,8 +80,10 @@ def main(hub_id: str, peer_python: str, count: int, rounds: int) -> None:
         course = Course(partial(corpus.draw, count), errors, "Texts", "1 - cosine")
         bulk = {
             OURS: timed(partial(client.embed, MODEL, truncate=True)),
-            f"{OURS}, `AsyncClient`": timed(partial(_embed_async, server.address)),
-            f"{OURS}, command line": timed(partial(_embed_by_command, server.address)),
+            f"{OURS}, `AsyncClient`": through_async_client(
+                embedding(MODEL), server.address, count, 1
+            ),
+            f"{OURS}, command line": through_command(embedding(MODEL), server.address, work),
             **_best_peers(peers, course),
         }
         note("Bulk")
@@ -91,7 +91,7 @@ def main(hub_id: str, peer_python: str, count: int, rounds: int) -> None:
         memory.append(megabytes(server.process.pid))
 
         callers = {
-            OURS: timed(partial(_our_callers, server.address)),
+            OURS: through_async_client(embedding(MODEL), server.address, 1, CALLERS),
             **stack.enter_context(_conventional(work, course)),
         }
         note("Concurrent callers")
@@ -118,15 +118,11 @@ def _on_peer(peers, library: str, precision: str, streams: int, batch: int) -> C
     return partial(peers[library].run, **settings)
 
 
-def _half_precision() -> str:
-    return "bf16" if "bf16" in engines.get("openvino").precisions(None) else "f32"
-
-
 def _best_peers(peers, course: Course) -> dict[str, Contestant]:
     grids = {
-        "sentence-transformers": ({"f32", _half_precision()}, [1], [8, 16, 32]),
+        "sentence-transformers": ({"f32", PRECISIONS[-1]}, [1], [8, 16, 32]),
         "onnxruntime": (["f32"], {1, CORES}, [2, 4, 8, 16]),
-        "openvino": ([_half_precision()], {1, CORES}, [4, 8, 16, 32]),
+        "openvino": ([PRECISIONS[-1]], {1, CORES}, [4, 8, 16, 32]),
     }
     best = {}
     for library, grid in grids.items():
@@ -148,7 +144,7 @@ def _conventional(work: Path, course: Course) -> Iterator[dict[str, Contestant]]
     repository, settings = work / "conventional", {}
     for instances, batch in [(1, CALLERS), (1, 4), (CORES, 1), (CORES, 2), (CORES, 8)]:
         name = conventional.write_model(
-            repository, work, "openvino", _half_precision(), instances, batch
+            repository, work, "openvino", PRECISIONS[-1], instances, batch
         )
         settings[f"instances {instances}, batches up to {batch}"] = name
     with launcher.serve(repository) as server:
@@ -161,38 +157,12 @@ def _conventional(work: Path, course: Course) -> Iterator[dict[str, Contestant]]
         yield {f"Conventional: {usual}": runs[usual], f"Conventional, tuned: {best}": runs[best]}
 
 
-def _embed_async(address: str, texts: list[str]) -> np.ndarray:
-    async def run():
-        async with AsyncClient(address) as client:
-            return await client.embed(MODEL, texts, truncate=True)
-
-    return asyncio.run(run())
-
-
-def _embed_by_command(address: str, texts: list[str]) -> np.ndarray:
-    command = [*SLIPWAY, "embed", MODEL, "--json", "--truncate", "--address", address]
-    done = subprocess.run(command, input="\n".join(texts).encode(), capture_output=True, check=True)
-    return np.array([json.loads(line)["embedding"] for line in done.stdout.splitlines()])
-
-
-async def _as_callers(embed_one, texts: list[str]) -> np.ndarray:
-    return np.concatenate(await as_callers(embed_one, texts, CALLERS))
-
-
-def _our_callers(address: str, texts: list[str]) -> np.ndarray:
-    async def run():
-        async with AsyncClient(address) as client:
-            return await _as_callers(lambda text: client.embed(MODEL, [text], truncate=True), texts)
-
-    return asyncio.run(run())
-
-
 def _conventional_callers(address: str, model: str, texts: list[str]) -> np.ndarray:
     async def run():
         async with InferenceServerClient(address) as client:
-            return await _as_callers(partial(conventional.embed_one, client, model), texts)
+            return await as_callers(partial(conventional.embed_one, client, model), texts, CALLERS)
 
-    return asyncio.run(run())
+    return np.concatenate(asyncio.run(run()))
 
 
 def _lone(client: Client, in_process: local.LocalCaller) -> str:

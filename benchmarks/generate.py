@@ -32,8 +32,8 @@ class Workloads:
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self._reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
 
-    def distinct(self, rng: random.Random) -> dict:
-        return self._item(self._text(rng, 128), 64)
+    def distinct(self, rng: random.Random, tokens: int = 128, written: int = 64) -> dict:
+        return self._item(self._text(rng, tokens), written)
 
     def mixed(self, rng: random.Random) -> dict:
         system = f"Answer questions on Python. Background: {self._text(random.Random(0), 200)}"
@@ -56,7 +56,9 @@ class Workloads:
         return [np.mean(gaps)]
 
     def _text(self, rng: random.Random, tokens: int) -> str:
-        ids = self._tokenizer(" ".join(corpus.draw(40, rng.random())))["input_ids"]
+        ids = self._tokenizer(" ".join(corpus.draw(max(40, tokens // 20), rng.random())))[
+            "input_ids"
+        ]
         return self._tokenizer.decode(ids[:tokens])
 
     def _item(self, text: str, count: int) -> dict:

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 CORES = len(psutil.Process().cpu_affinity())
-_CONTEXT = 1024
+CONTEXT = 2304
 
 
 class Reply:
@@ -83,12 +83,12 @@ class LlamaCpp:
         self._llama = llama
         model = llama.llama_model_load_from_file(bytes(file), llama.llama_model_default_params())
         settings = llama.llama_context_default_params()
-        settings.n_ctx, settings.n_seq_max = _CONTEXT * slots, slots
-        settings.n_batch = _CONTEXT * slots
+        settings.n_ctx, settings.n_seq_max = CONTEXT * slots, slots
+        settings.n_batch = CONTEXT * slots
         settings.n_threads = settings.n_threads_batch = CORES
         self._context = llama.llama_init_from_model(model, settings)
         self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
-        self._batch = llama.llama_batch_init(_CONTEXT * slots, 0, 1)
+        self._batch = llama.llama_batch_init(CONTEXT * slots, 0, 1)
         self._owners, self._prompts = [None] * slots, [[]] * slots
 
     def step(self, replies: list[Reply]) -> None:
@@ -125,7 +125,7 @@ class LlamaCpp:
 
 
 def _write_gguf(source: Path, file: Path) -> None:
-    """A Llama checkpoint with no tokenizer, since prompts come as ids."""
+    """Of a Llama checkpoint with SmolLM2's kind of tokenizer."""
     import gguf
     from safetensors.torch import load_file
 
@@ -141,7 +141,11 @@ def _write_gguf(source: Path, file: Path) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
+    vocabulary = json.loads((source / "tokenizer.json").read_text())["model"]["vocab"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    gguf.SpecialVocab(source, load_merges=True).add_to_gguf(writer, quiet=True)
     names, q8 = (
         gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers),
         gguf.GGMLQuantizationType.Q8_0,

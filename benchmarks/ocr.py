@@ -3,7 +3,6 @@
 import io
 import json
 import random
-import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +17,7 @@ from PIL import Image
 
 import ocr_corpus
 from peers import CORES
-from race import OURS, Course, Peer, build, megabytes, note, race
+from race import OURS, PRECISIONS, Course, Peer, build, megabytes, note, package_folder, race
 from slipway import Client
 from slipway_backend.manifest import Manifest
 from slipway_build import launcher
@@ -30,7 +29,7 @@ PARTS = ("accuracy", *COUNTS, "memory")
 CALLERS = 8
 _MEMORY_IMAGES = 200
 _UNCLASSIFIED = {"Global.use_cls": False}
-_BF16 = {**_UNCLASSIFIED, "EngineConfig.openvino.inference_precision_hint": "bf16"}
+_TUNED = {**_UNCLASSIFIED, "EngineConfig.openvino.inference_precision_hint": PRECISIONS[-1]}
 # RapidOCR's own, PaddleX's pipeline's, and the model's.
 _SIDE_LIMITS = {
     "short side from 736": {},
@@ -40,19 +39,17 @@ _SIDE_LIMITS = {
 
 
 @click.command()
-@click.argument("parts", nargs=-1, type=click.Choice(PARTS))
+@click.argument("tables", nargs=-1, type=click.Choice(PARTS))
 @click.option("--peer-python", required=True, help="The Python of the peers' environment.")
 @click.option("--rounds", default=5)
-def main(parts: tuple[str, ...], peer_python: str, rounds: int) -> None:
+def main(tables: tuple[str, ...], peer_python: str, rounds: int) -> None:
     with ExitStack() as stack:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slipway-bench-")))
-        models = _package_folder(peer_python, "rapidocr") / "models"
-        flags = (f"--part={role}={models}/PP-OCRv6_{role}_small.onnx" for role in ("det", "rec"))
-        seconds = build(*flags, "--repo", work / "repository")
+        seconds = build(*parts(peer_python), "--repo", work / "repository")
         built = Manifest.read(Repository(work / "repository").require("ocr"))
         chosen = f"{built.deployment.engine} {built.deployment.precision}"
         print(f"{built.cache_key['device']}; {chosen}, built in {seconds:.0f} s\n")
-        for part in parts or PARTS:
+        for part in tables or PARTS:
             with ExitStack() as opened:
                 bench = _Bench(peer_python, work, opened)
                 print(f"## {part}\n", flush=True)
@@ -62,27 +59,75 @@ def main(parts: tuple[str, ...], peer_python: str, rounds: int) -> None:
                     getattr(bench, part)()
 
 
-def _package_folder(python: str, name: str) -> Path:
-    where = f"from importlib.util import find_spec; print(find_spec({name!r}).origin)"
-    return Path(subprocess.check_output([python, "-c", where], text=True).strip()).parent
+def parts(python: str) -> list[str]:
+    """The options that build RapidOCR's own weights."""
+    models = package_folder(python, "rapidocr") / "models"
+    return [f"--part={role}={models}/PP-OCRv6_{role}_small.onnx" for role in ("det", "rec")]
 
 
-class _Bench:
+class Pictures:
     """An item is the name of a file, which is made when it is first drawn."""
 
     def __init__(self, python: str, work: Path, opened: ExitStack) -> None:
         self._work, self._specimens = work, {}
-        self._photos = _package_folder(python, "skimage") / "data"
+        self._photos = package_folder(python, "skimage") / "data"
+        self._peer = opened.enter_context(Peer(python, "ocr_peers.py", work, work))
+
+    def course(self, kind: str, count: int) -> Course:
+        def draw(seed):
+            return self._items(kind, "reporting", range(count * seed, count * (seed + 1)))
+
+        def errors(items, answers):
+            return [np.divide(*self._mistakes(items, answers))]
+
+        return Course(draw, errors, "Pages", "round's error rate")
+
+    def rapid(self, copies: int, options: dict):
+        return partial(self._peer.run, engine="openvino", copies=copies, options=options)
+
+    def tuned(self, kind: str, count: int) -> tuple[str, dict]:
+        """The peer's fastest setting that is no less accurate than its defaults."""
+        items = self._items(kind, "tuning", range(count))
+        allowed = self._mistakes(items, self.rapid(CORES, {})(items)[0])[0]
+        settings = {
+            f"{label}, batch {batch}": {**_TUNED, **limit, "Rec.rec_batch_num": batch}
+            for (label, limit), batch in product(_SIDE_LIMITS.items(), (1, 6))
+        }
+        ranks = {}
+        for name, options in settings.items():
+            run = self.rapid(CORES, options)
+            run(items[:CORES])
+            answers, seconds = run(items)
+            ranks[name] = self._mistakes(items, answers)[0] > allowed, seconds
+            note(f"  {name}: {seconds:.2f} s{', less accurate' * ranks[name][0]}")
+        best = min(ranks, key=ranks.get)
+        return best, settings[best]
+
+    def _items(self, kind: str, half: str, numbers: range) -> list[str]:
+        names = [f"{kind}-{half}-{number}" for number in numbers]
+        for name, number in zip(names, numbers, strict=True):
+            if name not in self._specimens:
+                self._specimens[name] = ocr_corpus.make(kind, half, number, self._photos)
+                (self._work / name).write_bytes(self._specimens[name].file)
+        return names
+
+    def _mistakes(self, items: list[str], answers: np.ndarray) -> np.ndarray:
+        pairs = zip(items, answers, strict=True)
+        return np.sum([ocr_corpus.mistakes(self._specimens[i], json.loads(a)) for i, a in pairs], 0)
+
+
+class _Bench(Pictures):
+    def __init__(self, python: str, work: Path, opened: ExitStack) -> None:
+        super().__init__(python, work, opened)
         self._server = opened.enter_context(launcher.serve(work / "repository"))
         self._client = opened.enter_context(Client(self._server.address))
-        self._peer = opened.enter_context(Peer(python, "ocr_peers.py", work, work))
         self._pools = cache(ThreadPoolExecutor)
 
     def accuracy(self) -> None:
         contestants = {
             OURS: partial(self._ours, CALLERS),
-            "RapidOCR, defaults": self._rapid(CORES, {}),
-            "RapidOCR, classifier off": self._rapid(CORES, _UNCLASSIFIED),
+            "RapidOCR, defaults": self.rapid(CORES, {}),
+            "RapidOCR, classifier off": self.rapid(CORES, _UNCLASSIFIED),
         }
         print(f"| | Characters | {' | '.join(contestants)} |\n|---|---|---|---|---|")
         for kind, (_, count) in COUNTS.items():
@@ -99,23 +144,16 @@ class _Bench:
         print()
 
     def speed(self, kind: str, rounds: int) -> None:
-        def draw(count, seed):
-            return self._items(kind, "reporting", range(count * seed, count * (seed + 1)))
-
-        def errors(items, answers):
-            return [np.divide(*self._mistakes(items, answers))]
-
-        label, tuned = self._tuned(kind)
+        label, tuned = self.tuned(kind, COUNTS[kind][0])
         for callers, copies in ((1, 1), (CALLERS, CORES)):
             contestants = {
                 OURS: partial(self._ours, callers),
-                "RapidOCR, defaults": self._rapid(copies, {}),
-                f"RapidOCR, bf16, classifier off, {label}": self._rapid(copies, tuned),
+                "RapidOCR, defaults": self.rapid(copies, {}),
+                f"RapidOCR, {PRECISIONS[-1]}, classifier off, {label}": self.rapid(copies, tuned),
             }
             # Callers get more pages, or much of a round would be one of them finishing alone.
             count = COUNTS[kind][0] * min(callers, 2)
-            course = Course(partial(draw, count), errors, "Pages", "round's error rate")
-            table = race(contestants, course, rounds)
+            table = race(contestants, self.course(kind, count), rounds)
             print(f"### {callers} at a time\n\n{table}\n", flush=True)
 
     def memory(self) -> None:
@@ -144,36 +182,6 @@ class _Bench:
             "Server memory in MB, every 50 images:", ", ".join(f"{m:,.0f}" for m in readings), "\n"
         )
 
-    def _tuned(self, kind: str) -> tuple[str, dict]:
-        """The peer's fastest setting that is no less accurate than its defaults."""
-        items = self._items(kind, "tuning", range(COUNTS[kind][0]))
-        allowed = self._mistakes(items, self._rapid(CORES, {})(items)[0])[0]
-        settings = {
-            f"{label}, batch {batch}": {**_BF16, **limit, "Rec.rec_batch_num": batch}
-            for (label, limit), batch in product(_SIDE_LIMITS.items(), (1, 6))
-        }
-        ranks = {}
-        for name, options in settings.items():
-            run = self._rapid(CORES, options)
-            run(items[:CORES])
-            answers, seconds = run(items)
-            ranks[name] = self._mistakes(items, answers)[0] > allowed, seconds
-            note(f"  {name}: {seconds:.2f} s{', less accurate' * ranks[name][0]}")
-        best = min(ranks, key=ranks.get)
-        return best, settings[best]
-
-    def _items(self, kind: str, half: str, numbers: range) -> list[str]:
-        names = [f"{kind}-{half}-{number}" for number in numbers]
-        for name, number in zip(names, numbers, strict=True):
-            if name not in self._specimens:
-                self._specimens[name] = ocr_corpus.make(kind, half, number, self._photos)
-                (self._work / name).write_bytes(self._specimens[name].file)
-        return names
-
-    def _mistakes(self, items: list[str], answers: np.ndarray) -> np.ndarray:
-        pairs = zip(items, answers, strict=True)
-        return np.sum([ocr_corpus.mistakes(self._specimens[i], json.loads(a)) for i, a in pairs], 0)
-
     def _ours(self, callers: int, items: list[str]) -> tuple[np.ndarray, float]:
         files = [[self._specimens[item].file] for item in items]
         start = time.perf_counter()
@@ -181,9 +189,6 @@ class _Bench:
         seconds = time.perf_counter() - start
         lines = ([(line.text, line.box) for line in page.lines] for (page,) in pages)
         return np.array([json.dumps(page) for page in lines]), seconds
-
-    def _rapid(self, copies: int, options: dict):
-        return partial(self._peer.run, engine="openvino", copies=copies, options=options)
 
 
 if __name__ == "__main__":

@@ -10,15 +10,21 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
+
+from slipway_backend import engines
 
 # From inputs to their answers, and the seconds that it took.
 Contestant = Callable[[list], tuple[np.ndarray, float]]
 
 OURS = "Slipway"
 SLIPWAY = [sys.executable, "-m", "slipway_build"]
+# Those that a peer can compute in on this CPU, the fastest last.
+PRECISIONS = [own for own in ("f32", "bf16") if own in engines.get("openvino").precisions(None)]
+FIRST_SEED = 1000
 _WARM_ROUNDS = 3
 # Lets the last contestant's threads stop spinning.
 _PAUSE_SECONDS = 0.3
@@ -34,6 +40,12 @@ class Course:
     metric: str
     # The units in a round's inputs.
     size: Callable[[list], float] = len
+
+
+class Result(NamedTuple):
+    # Units a second, in each timed round.
+    rates: list[float]
+    worst_error: float
 
 
 class Peer(subprocess.Popen):
@@ -55,6 +67,11 @@ def build(*arguments) -> float:
     start = time.perf_counter()
     subprocess.run([*SLIPWAY, "build", *arguments], check=True, stdout=sys.stderr)
     return time.perf_counter() - start
+
+
+def package_folder(python: str, name: str) -> Path:
+    where = f"from importlib.util import find_spec; print(find_spec({name!r}).origin)"
+    return Path(subprocess.check_output([python, "-c", where], text=True).strip()).parent
 
 
 def megabytes(pid: int) -> float:
@@ -95,40 +112,53 @@ def spread(values, digits: int = 0) -> str:
     return f"{middle:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
 
 
-def fastest(settings: Mapping[str, Contestant], course: Course) -> str:
-    """The name of the best setting, each timed warm, on draws that the race does not use."""
-    seconds = dict.fromkeys(settings, 0.0)
+def fastest(settings: Mapping[str, Contestant], course: Course, limit: float = np.inf) -> str:
+    """The name of the best setting, each timed warm, on draws that the race does not use.
+
+    One whose error passes `limit` is chosen only if all do.
+    """
+    seconds, is_wrong = dict.fromkeys(settings, 0.0), dict.fromkeys(settings, False)
     for seed in range(-4, 0):
         items = course.draw(seed)
+        items = items[: -(-len(items) // 2)]
         for name, run in settings.items():
-            taken = run(items[: len(items) // 2])[1]
+            answers, taken = run(items)
             seconds[name] += taken if seed >= -2 else 0
-    return min(seconds, key=seconds.get)
+            is_wrong[name] |= limit < np.inf and not np.max(course.errors(items, answers)) <= limit
+    return min(seconds, key=lambda name: (is_wrong[name], seconds[name]))
 
 
-def race(
+def results(
     contestants: Mapping[str, Contestant],
     course: Course,
     rounds: int,
     warm: int = _WARM_ROUNDS,
     pause: float = _PAUSE_SECONDS,
-) -> str:
-    """A Markdown table of speeds, of the first one's ratio to each, and of the worst error seen."""
+) -> dict[str, Result]:
     rates = {name: [] for name in contestants}
     errors = dict.fromkeys(contestants, 0.0)
     for seed in range(warm + rounds):
         note(f"  round {seed + 1} of {warm + rounds}")
-        items = course.draw(1000 + seed)
+        items = course.draw(FIRST_SEED + seed)
         for name in list(contestants)[:: -1 if seed % 2 else 1]:
             time.sleep(pause)
             answers, seconds = contestants[name](items)
             errors[name] = np.max([errors[name], *course.errors(items, answers)])
             if seed >= warm:
                 rates[name].append(course.size(items) / seconds)
+    return {name: Result(rates[name], float(errors[name])) for name in contestants}
+
+
+def race(contestants: Mapping[str, Contestant], course: Course, *rounds, **pause) -> str:
+    """A Markdown table of speeds, of the first one's ratio to each, and of the worst error seen."""
+    found = results(contestants, course, *rounds, **pause)
     header = f"| | {course.unit} a second | Slipway's ratio | Worst {course.metric} |"
-    lines, ours = [header, "|---|---|---|---|"], next(iter(rates.values()))
-    for name, own in rates.items():
+    lines, ours = [header, "|---|---|---|---|"], next(iter(found.values())).rates
+    for name, (own, error) in found.items():
         ratio = "" if name.startswith(OURS) else spread(np.divide(ours, own), 2)
-        decimals = (max(own) < 100) + (max(own) < 10)
-        lines.append(f"| {name} | {spread(own, decimals)} | {ratio} | {errors[name]:.1e} |")
+        lines.append(f"| {name} | {spread(own, decimals(max(own)))} | {ratio} | {error:.1e} |")
     return "\n".join(lines)
+
+
+def decimals(rate: float) -> int:
+    return (rate < 100) + (rate < 10)

@@ -18,7 +18,7 @@ import onnx
 
 import tensor_sources
 from peers import CORES
-from race import OURS, Course, Peer, build, fastest, note, race, spread, timed
+from race import OURS, Course, Peer, build, fastest, note, package_folder, race, spread, timed
 from slipway import Client
 from slipway_backend.manifest import Manifest
 from slipway_build import launcher
@@ -48,7 +48,7 @@ def main(models: tuple[str, ...], peer_python: str, rounds: int) -> None:
 
 
 def _compare(model: str, python: str, rounds: int, work: Path) -> None:
-    source, graph = _prepare(model, python, work)
+    source, graph = prepare(model, python, work)
     repository, images = work / "repository", np.load(work / "images.npy")
     options = [source, "--repo", repository, "--samples", work / "samples.npy"]
     seconds = build(*options, "--name", "chosen")
@@ -126,10 +126,9 @@ def _compare(model: str, python: str, rounds: int, work: Path) -> None:
         print(f"### One image at a time\n\n{race(lone, course, rounds)}\n")
 
 
-def _prepare(model: str, python: str, work: Path) -> tuple[Path, Path]:
+def prepare(model: str, python: str, work: Path) -> tuple[Path, Path]:
     """The source, and the ONNX file that peers run. No timed image is a sample."""
-    where = "import skimage.data; print(skimage.data.__path__[0])"
-    photos = Path(subprocess.check_output([python, "-c", where], text=True).strip())
+    photos = package_folder(python, "skimage") / "data"
     hub_id = HUB_IDS.get(model, HUB_IDS["resnet"])
     for seed, (name, count) in enumerate({"samples": SAMPLES, "images": IMAGES}.items()):
         np.save(
