@@ -38,5 +38,5 @@ class MpnetEncoder(PackedEncoder):
             distances = offsets - asking[..., None]
         entries = distances.clamp(-_REACH, _REACH) + _REACH
         biases = self.biases.index_select(1, entries.flatten()).unflatten(1, entries.shape)
-        mask: Tensor = super().view(segments, asking)
-        return mask + biases.transpose(0, 1)
+        biased: Tensor = super().view(segments, asking) + biases.transpose(0, 1)
+        return biased
