@@ -42,7 +42,7 @@ def test_native_models_are_bounded_and_warmed(repository):
         config = triton_config.read(repository / name)
         assert (config.platform, config.max_batch_size) == ("onnxruntime_onnx", rows)
         assert config.dynamic_batching.default_queue_policy.max_queue_size == 128
-        assert config.model_warmup
+        assert len(config.model_warmup) == 1
         assert (repository / name / "1" / "model.onnx").is_file()
 
 

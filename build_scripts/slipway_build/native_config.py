@@ -38,7 +38,9 @@ def make(deployment: Deployment, role: str) -> Config:
     else:
         _set_onnxruntime(config, threads, on_gpu=deployment.gpu is not None)
     if graph.takes_zeros:
-        for index, profile in enumerate(graph.profiles):
+        # ONNX Runtime has no profiles, and would keep the memory that the widest one took.
+        profiles = graph.profiles if deployment.engine == "tensorrt" else graph.profiles[:1]
+        for index, profile in enumerate(profiles):
             _add_warm_up(config, f"profile {index}", graph, profile)
     return config
 
