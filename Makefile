@@ -85,8 +85,8 @@ $(GENERATORS)/installed:
 	CMAKE_BUILD_PARALLEL_LEVEL=2 CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF' $(GENERATORS)/bin/python -m pip install --quiet --no-binary llama-cpp-python llama-cpp-python
 	@touch $@
 
-# Its own requirements let in releases of these two that it fails on.
+# Its own requirements let in releases of these three that it fails on.
 $(INFINITY)/installed:
 	$(PYTHON) -m venv $(INFINITY)
-	$(INFINITY)/bin/python -m pip install --quiet "$$(grep '^torch==' constraints.txt)" 'infinity-emb[server,torch,optimum]' 'transformers<4.49' 'click<8.2'
+	$(INFINITY)/bin/python -m pip install --quiet 'infinity-emb[server,torch,optimum]' 'torch<2.9' 'transformers<4.49' 'click<8.2'
 	@touch $@

@@ -1,6 +1,7 @@
 """Ready-made servers as peers: Infinity for embeddings, and llama.cpp's for generation."""
 
 import base64
+import json
 import os
 import subprocess
 import time
@@ -52,15 +53,25 @@ def _post(url: str, **body: object) -> dict:
 
 @contextmanager
 def infinity(programs: Path, source: Path, work: Path, engine: str, batch: int) -> Iterator[str]:
-    """`programs` is its environment's bin folder. `engine` is torch or optimum."""
+    """Of a mean-pooled model, on torch or optimum. `programs` is its environment's bin folder."""
     if engine == "optimum":
         if not (exported := work / "optimum").exists():
             export = [programs / "optimum-cli", "export", "onnx", "--library-name", "transformers"]
             options = ["--task", "feature-extraction", "--model", source, exported]
             subprocess.run([*export, *options], check=True, stdout=2)
+        # This engine reads neither the checkpoint's length limit nor its pooling.
+        limit = json.loads((source / "sentence_bert_config.json").read_text())["max_seq_length"]
+        config = json.loads((exported / "config.json").read_text())
+        config["max_position_embeddings"] = limit
+        (exported / "config.json").write_text(json.dumps(config))
         source = exported
-    options = ["--engine", engine, "--batch-size", str(batch), "--no-model-warmup"]
-    options += ["--served-model-name", "m", "--no-trust-remote-code", "--log-level", "error"]
+    options = ["--engine", engine, "--batch-size", str(batch), "--pooling-method", "mean"]
+    options += [
+        "--served-model-name=m",
+        "--no-model-warmup",
+        "--no-trust-remote-code",
+        "--log-level=error",
+    ]
     with _serving([programs / "infinity_emb", "v2", "--model-id", source, *options]) as url:
         yield url
 
