@@ -25,6 +25,8 @@ from slipway_build import gate, launcher, tasks, triton_config
 from slipway_build.repository import Repository
 
 READINGS = 10
+# In seconds. Deadlines are drawn from this to a hundred times this.
+SOONEST = 0.0003
 TEXTS = corpus.paragraphs()
 
 
@@ -32,6 +34,7 @@ class Subject:
     def __init__(self, name: str, folder: Path) -> None:
         manifest = Manifest.read(folder)
         self.name, self.task = name, manifest.deployment.task
+        self.streams = wire.CONTRACTS[self.task].streams
         self.limit, self.probes = manifest.served_verdict.limit, gate.read(folder / gate.FILE_NAME)
 
 
@@ -48,12 +51,14 @@ def check(client: Client, subject: Subject, rng: random.Random) -> str:
     return "checked"
 
 
-def give_up(client: Client, subject: Subject, rng: random.Random) -> str:
+def give_up(soonest: float, client: Client, subject: Subject, rng: random.Random) -> str:
     probe = rng.choice(subject.probes)
-    timeout = 10 ** rng.uniform(-3.5, -1.5)
-    with Client(client.address, timeout=timeout) as hurried, suppress(DeadlineExceeded):
-        tasks.call(hurried, subject.name, probe.method or subject.task, probe.arguments)
-    return "hurried"
+    try:
+        with Client(client.address, timeout=soonest * 100 ** rng.random()) as hurried:
+            tasks.call(hurried, subject.name, probe.method or subject.task, probe.arguments)
+    except DeadlineExceeded:
+        return f"expired {'streams' if subject.streams else 'unary calls'}"
+    return "hurried and answered"
 
 
 def misbehave(client: Client, subject: Subject, rng: random.Random) -> str:
@@ -96,17 +101,16 @@ def main() -> None:
     parser.add_argument("repository", type=Path)
     parser.add_argument("--minutes", type=float, default=15)
     parser.add_argument(
-        "--expire-only-streams",
-        action="store_true",
-        help="Triton 2.51 can crash when a unary call is cancelled. See docs/serving.md.",
+        "--unary-deadline",
+        type=float,
+        default=SOONEST,
+        help="The shortest, in seconds. Triton 2.51 can crash on the default: see docs/serving.md.",
     )
     options = parser.parse_args()
     everyone = [s for s in subjects(Repository(options.repository)) if s.probes]
 
-    def repeat(seed: int, act: Callable[[Client, Subject, random.Random], str]) -> Counter:
+    def repeat(seed: int, act: Callable[..., str], chosen: list[Subject]) -> Counter:
         rng, done = random.Random(seed), Counter()
-        is_spared = act is give_up and options.expire_only_streams
-        chosen = [s for s in everyone if wire.CONTRACTS[s.task].streams or not is_spared]
         while chosen and time.monotonic() < end:
             try:
                 done[act(client, rng.choice(chosen), rng)] += 1
@@ -114,14 +118,19 @@ def main() -> None:
                 done["overloaded"] += 1
         return done
 
-    acts = [*[check] * 6, give_up, misbehave]
+    acts = [
+        *[(check, everyone)] * 6,
+        (misbehave, everyone),
+        (partial(give_up, SOONEST), [s for s in everyone if s.streams]),
+        (partial(give_up, options.unary_deadline), [s for s in everyone if not s.streams]),
+    ]
     with (
         launcher.serve(options.repository) as server,
-        Client(server.address, timeout=300) as client,
+        Client(server.address, timeout=900) as client,
         ThreadPoolExecutor(len(acts)) as pool,
     ):
         end = time.monotonic() + 60 * options.minutes
-        callers = [pool.submit(repeat, seed, act) for seed, act in enumerate(acts)]
+        callers = [pool.submit(repeat, seed, *act) for seed, act in enumerate(acts)]
         for reading in range(1, READINGS + 1):
             with suppress(subprocess.TimeoutExpired):
                 server.process.wait(60 * options.minutes / READINGS)

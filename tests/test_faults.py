@@ -5,7 +5,7 @@ import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -222,7 +222,7 @@ def test_expired_work_is_dropped(repository, tmp_path):
 def test_a_thousand_cancelled_streams_leave_nothing(repository, tmp_path):
     def cancel(count):
         def one(index):
-            pieces = client.stream("generate", f"Number {index}", **LONG, temperature=2)
+            pieces = client.stream("generate", f"Number {index:03}", **LONG, temperature=2)
             next(pieces)
             pieces.close()
 
@@ -234,11 +234,41 @@ def test_a_thousand_cancelled_streams_leave_nothing(repository, tmp_path):
         return np.array([sum(p.memory_info().rss for p in owned), shared, owned[1].num_fds()])
 
     root = copy_models(repository, tmp_path / "models", "generate")
+    # OpenVINO keeps kernels for each size of step, and a busy machine would make more sizes.
+    with (root / "generate" / "1" / "model.py").open("a") as model:
+        model.write("from slipway_backend.generate import scheduler; scheduler.MOST_RUNNING = 2\n")
     with launcher.serve(root) as server, Client(server.address) as client:
         wanted, before = client.generate("generate", "Hi", **LONG), cancel(200)
         grown = cancel(1000) - before
         assert (grown <= [20 << 20, 1 << 20, 0]).all(), grown
         assert client.generate("generate", "Hi", **LONG) == wanted
+
+
+COUNTING_SEQUENCES = """
+import gc, os, threading, time
+from slipway_backend.generate.scheduler import Sequence
+def count():
+    while True:
+        with open({file!r} + ".new", "w") as file:
+            print(sum(type(one) is Sequence for one in gc.get_objects()), file=file)
+        os.replace(file.name, {file!r})
+        time.sleep(0.1)
+gc.disable()
+threading.Thread(target=count, daemon=True).start()
+"""
+
+
+def test_a_dropped_stream_is_freed_without_a_collection(repository, tmp_path):
+    root, count = copy_models(repository, tmp_path / "models", "generate"), tmp_path / "count"
+    with (root / "generate" / "1" / "model.py").open("a") as model:
+        model.write(COUNTING_SEQUENCES.format(file=str(count)))
+    with launcher.serve(root) as server, Client(server.address) as client:
+        for _ in range(20):
+            with closing(client.stream("generate", "a", max_tokens=500, ignore_eos=True)) as pieces:
+                next(pieces)
+        eventually(lambda: client.activity("generate").cache_fill == 0)
+        count.unlink(missing_ok=True)
+        eventually(lambda: count.exists() and int(count.read_text()) < 5)
 
 
 def test_a_refused_request_is_freed_without_a_collection(own_repository):

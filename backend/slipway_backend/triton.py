@@ -127,9 +127,8 @@ class _Reply:
                 error = failure
         if error:
             response = pb_utils.InferenceResponse(error=self._triton_error(error))
-        if isinstance(error, InvalidRequest | Overloaded):
-            # Its frames hold the request and its tokens in a cycle, until a rare full collection.
-            error.__traceback__ = error.__context__ = None
+            # Its frames hold the request's arrays in a cycle, until a rare full collection.
+            error.__traceback__ = error.__context__ = error.__cause__ = None
         try:
             sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
         except pb_utils.TritonModelException as failure:
