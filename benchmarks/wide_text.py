@@ -142,7 +142,9 @@ def _encoder(hub_id: str, task: str, *rows: tuple, with_infinity: bool = False) 
             if with_infinity and _INFINITY.exists()
         }
         for number, (title, draw, count, size, callers) in enumerate(rows):
-            batches = [1] if size == 1 else {maximal: [1, 2], phrases: [32, 128]}.get(draw, [4, 16])
+            batches = (
+                [1] if size == 1 else {maximal: [1, 2], phrases: [32, 128]}.get(draw, [1, 4, 16])
+            )
             streams = [CORES] if size * callers > 1 else [1]
             peers = {
                 **settings(library, PRECISIONS[-1:], [1], batches[-1:]),
