@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -156,7 +155,9 @@ def _encoder(hub_id: str, task: str, *rows: tuple, with_infinity: bool = False) 
             peers = served if callers > 1 and served else peers | served
             course = Course(partial(draw, count), errors, "texts", "")
             limit = tasks.get(task).LIMIT
-            yield Load(title, way, course, size, callers, peers, limit, least, False, not number)
+            yield Load(
+                title, way, course, size, callers, peers, limit, least, is_headline=not number
+            )
 
     return Subject(f"`{task}`: {hub_id.partition('/')[2]}", lambda work: [hub_id], loads)
 
@@ -184,10 +185,8 @@ def _decisions(bench: Bench) -> Iterator[Load]:
     course = Course(partial(paragraphs, 4), _errors("decide", reference), "texts", "")
     peers = settings("openvino", PRECISIONS, {1, CORES}, [1])
     limit, least = tasks.get("decide").LIMIT, _least_seconds(config, lengths)
-    load = Load(
-        "4 paragraphs, 30 labels", _deciding(bench.model), course, 4, 1, peers, limit, least
-    )
-    yield replace(load, is_headline=True)
+    title, way = "4 paragraphs, 30 labels", _deciding(bench.model)
+    yield Load(title, way, course, 4, 1, peers, limit, least, is_headline=True)
 
 
 def _bulk(count: int, noun: str = "paragraphs", draw: Callable = paragraphs) -> tuple:
